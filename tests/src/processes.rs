@@ -21,7 +21,7 @@ pub fn free_port() -> u16 {
         .unwrap()
 }
 
-/// A command line as a shell would read it: variables, then a program and its arguments.
+/// Variables, then a program and its arguments, split at white space.
 pub fn command(line: &str) -> Command {
     let mut command = Command::new("env");
     command.args(line.split_whitespace());

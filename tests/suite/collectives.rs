@@ -22,6 +22,7 @@ on_every_back_end!(
     the_halves_allow_accumulation_and_a_dedicated_communicator,
     a_pipeline_passes_messages_in_order,
     one_batch_spans_communicators,
+    sends_to_oneself_stay_on_their_axis,
     slices_nest_and_copy,
     work_is_queued_and_can_be_ordered_before_another_stream,
     dropped_buffers_streams_and_handles_do_no_harm,
@@ -211,6 +212,22 @@ fn one_batch_spans_communicators<R: Rig>() {
         mesh.download(data.slice(1..), &stream)
     });
     assert_eq!(sums, [[1, 2, 0], [1, 4, 1], [5, 2, 2], [5, 4, 3]]);
+}
+
+fn sends_to_oneself_stay_on_their_axis<R: Rig>() {
+    let seen = run::<R, _>(&plan("hosts=a,a"), |mesh| {
+        let (stream, data) = (mesh.stream()?, mesh.allocate::<u32>(4)?);
+        mesh.upload(&[1, 2, 0, 0], &data, &stream)?;
+        let (pp, cp, mut batch) =
+            (mesh.communicator("pp")?, mesh.communicator("cp")?, mesh.batch());
+        pp.send(data.slice(0..1), GroupRank(0), &mut batch)?;
+        cp.send(data.slice(1..2), GroupRank(0), &mut batch)?;
+        cp.receive(data.slice(3..4), GroupRank(0), &mut batch)?;
+        pp.receive(data.slice(2..3), GroupRank(0), &mut batch)?;
+        batch.submit(&stream)?;
+        mesh.download(data.slice(2..), &stream)
+    });
+    assert_eq!(seen, [[1, 2], [1, 2]]);
 }
 
 fn work_is_queued_and_can_be_ordered_before_another_stream<R: Rig>() {

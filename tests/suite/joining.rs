@@ -48,6 +48,8 @@ struct Tapped {
     requests: Arc<AtomicUsize>,
     bytes: Arc<AtomicUsize>,
     cut: Arc<AtomicBool>,
+    /// The NVLink fabric to write into a rank's card.
+    fabric: Option<u32>,
 }
 
 impl Tapped {
@@ -66,7 +68,10 @@ impl Store for Tapped {
     }
 
     fn set_if_absent(&self, key: &str, value: &[u8]) -> io::Result<bool> {
-        self.pass(Some(value.len())).and_then(|()| self.store.set_if_absent(key, value))
+        let fabric = self.fabric.map_or("null".to_owned(), |id| format!("\"{id}\""));
+        let card = String::from_utf8_lossy(value)
+            .replace("\"fabric\":null", &format!("\"fabric\":{fabric}"));
+        self.pass(Some(value.len())).and_then(|()| self.store.set_if_absent(key, card.as_bytes()))
     }
 
     fn get(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
@@ -267,4 +272,46 @@ fn two_jobs_share_a_port_or_a_folder_without_mixing() {
         });
         assert_eq!(hosts, ["0 1", "0 1", "2 3", "2 3"].map(|hosts| Ok(hosts.to_owned())));
     }
+}
+
+#[test]
+fn reported_domains_are_added_to_what_was_stated_and_must_bear_it_out() {
+    let (store, hosts) = (Tapped::default(), ["a", "b", "c", "d"]);
+    each_rank(4, |rank| {
+        let store = Tapped { fabric: Some(rank.0 / 2), ..store.clone() };
+        let job = rendezvous(rank, 4, hosts[rank.0 as usize], "").store(store).join(LONG).unwrap();
+        let stated = Cluster::builder().hosts(hosts).island_of_device([0, 0, 1, 1]);
+        let cluster = job.confirm(stated).unwrap();
+        assert_eq!((cluster.host(3), cluster.domain_of(3)), (Some("d"), Some(1)));
+        assert!(cluster.island_of_device().is_some());
+        job.confirm(Cluster::builder().nodes_per_domain(2)).unwrap();
+        failed(job.confirm(Cluster::builder().nodes_per_domain(4)), Invalid, "nodes 0 and 2");
+    });
+}
+
+#[test]
+fn a_second_join_waits_for_the_host_to_leave_the_first() {
+    let (place, first_joined) = (format!("127.0.0.1:{}", free_port()), std::sync::Barrier::new(2));
+    each_rank(2, |rank| {
+        let join = || rendezvous(rank, 2, "a", "").at(&place).unwrap().join(LONG).unwrap();
+        // Rank 0 comes first, and so hosts the store.
+        thread::sleep(SHORT / 4 * rank.0);
+        let first = join();
+        first_joined.wait();
+        thread::sleep(Duration::from_secs(3) * (1 - rank.0));
+        drop(first);
+        join().barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_folder_keeps_the_files_of_its_user() {
+    let folder = tempfile::tempdir().unwrap();
+    let own = folder.path().join("meshplan_job.toml");
+    std::fs::write(&own, "format = 1").unwrap();
+    each_rank(2, |rank| {
+        drop(rendezvous(rank, 2, "a", "").folder(folder.path()).join(LONG).unwrap())
+    });
+    let left: Vec<_> = folder.path().read_dir().unwrap().map(|file| file.unwrap().path()).collect();
+    assert_eq!(left, [own]);
 }

@@ -18,8 +18,9 @@ use crate::rig::{Portable, Rig, options};
 static LAUNCH: LazyLock<Launch> = LazyLock::new(|| {
     // MPI's init needs every process, which most tests do not use.
     let job = Rendezvous::from_env().unwrap().join(Duration::from_secs(120)).unwrap();
-    let mesh =
-        job.open(Mpi, &Request::default().resolve(job.cluster()).unwrap(), &options()).unwrap();
+    let mesh = job
+        .open(Mpi::new(), &Request::default().resolve(job.cluster()).unwrap(), &options())
+        .unwrap();
     job.barrier().unwrap();
     // Tests leave some processes stuck in MPI, so none may wait for the others at its exit.
     mesh.abort("the suite begins");
@@ -37,7 +38,7 @@ impl Rig for OnMpi {
     }
 
     fn backend(&self, _: Rank) -> Mpi {
-        Mpi
+        Mpi::new()
     }
 
     /// It is never dropped, since that would sweep keys that slower processes have yet to read.
@@ -65,4 +66,17 @@ impl Rig for OnMpi {
             })
             .collect()
     }
+}
+
+#[test]
+#[ignore = "needs mpirun around it"]
+fn a_call_too_large_for_mpi_is_refused_and_the_mesh_goes_on() {
+    let refusals = crate::rig::run::<OnMpi, _>(&meshplan_tests::plan("hosts=a,a"), |mesh| {
+        // Its pages are never touched.
+        let (stream, data) = (mesh.stream()?, mesh.allocate::<u8>(1 << 31)?);
+        let call = mesh.communicator("world")?.broadcast(&data, meshplan::GroupRank(0), &stream);
+        crate::rig::meet(mesh, "world")?;
+        Ok(call.is_err_and(|error| error.to_string().contains("2 GiB or more")))
+    });
+    assert_eq!(refusals, [true, true]);
 }

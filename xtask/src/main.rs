@@ -7,6 +7,7 @@ mod conform;
 mod exports;
 mod fuzz;
 mod install;
+mod json_lines;
 mod launchers;
 mod nccl;
 mod pages;

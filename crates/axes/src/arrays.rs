@@ -109,6 +109,7 @@ impl Sharding {
     ///
     /// # Errors
     /// It cannot, or the rank is not in the mesh.
+    #[doc(hidden)]
     pub fn check_local(&self, shape: &[usize], rank: Rank) -> Result<(), AxesError> {
         check_shape(|| format!("the shard of rank {rank}"), shape, self.shard(rank)?.shape())
     }

@@ -5,9 +5,7 @@
 //! and a shape give a [`Sharding`], and two shardings a [`Reshard`].
 //!
 //! ```
-//! use mesh::{Mesh, Rank};
-//! use meshplan_axes::{AxisMap, Rules, Sharding};
-//!
+//! # use {mesh::*, meshplan_axes::*};
 //! let mesh = Mesh::new([("data", 2), ("model", 4)])?;
 //! let rules = Rules::new().rule("batch", ["data"]).rule("embed", ["model"]);
 //! let spec = AxisMap::new(&mesh, &rules)?.spec(["batch", "embed"])?;

@@ -156,14 +156,9 @@ impl AxisMap {
         AxisMapBuilder::default()
     }
 
-    /// Whether it maps nothing.
+    /// Whether no mesh axis is left to map: there is no mesh, it has no axes, or all are manual.
     pub fn is_empty(&self) -> bool {
-        self.names.is_empty()
-    }
-
-    /// Whether there is a mesh with an axis that is not manual, so that rules matter.
-    pub fn needs_rules(&self) -> bool {
-        self.active
+        !self.active
     }
 
     /// Each logical axis with the mesh axes of its first rule, in the order of the rules. That is

@@ -13,7 +13,7 @@ use meshplan::{Finding, Job, Launch, Plan};
 const USUAL_DEVICES_PER_NODE: u32 = 8;
 
 // Values stay text here, so that a flag and its key in a file are checked by the same code.
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct JobArgs {
     /// A job file or saved plan in TOML or JSON, or - for standard input; flags override its keys
     #[arg(value_name = "FILE")]
@@ -41,6 +41,29 @@ pub struct JobArgs {
     #[arg(long, value_name = "FILE", help_heading = "Cluster")]
     topology: Option<String>,
 
+    #[command(flatten)]
+    degrees: DegreeArgs,
+    /// The order of the standard axes, outermost first, such as dp,pp,tp
+    #[arg(long, value_name = "AXES", help_heading = "Mesh")]
+    order: Option<String>,
+    /// The order as Megatron writes it, fastest first, such as tp-pp-dp
+    #[arg(long, value_name = "STRING", help_heading = "Mesh", conflicts_with = "order")]
+    megatron_order: Option<String>,
+    /// Axes of your own in place of a strategy, such as data=_,model=4 (_ infers a size)
+    #[arg(long, value_name = "NAME=SIZE,…", help_heading = "Mesh")]
+    pub mesh: Option<String>,
+    /// Views that need a communicator of their own, such as loss
+    #[arg(long, value_name = "VIEWS", help_heading = "Mesh")]
+    communicators: Option<String>,
+
+    /// The job that [`job`](Self::job) read, which has findings of its own about a plan.
+    #[arg(skip)]
+    read: OnceLock<Job>,
+}
+
+// The strategy and its degrees, which `doctor` takes too.
+#[derive(Default, clap::Args)]
+pub struct DegreeArgs {
     /// hybrid (the default), full, zero2, hybrid-zero2, zero1 or replicate; also hsdp, fsdp, ddp, …
     #[arg(long, value_name = "NAME", help_heading = "Mesh")]
     strategy: Option<String>,
@@ -62,27 +85,30 @@ pub struct JobArgs {
     /// Expert-parallel degree, carved from shard × cp × tp
     #[arg(long, value_name = "N", help_heading = "Mesh")]
     ep: Option<String>,
-    /// The order of the standard axes, outermost first, such as dp,pp,tp
-    #[arg(long, value_name = "AXES", help_heading = "Mesh")]
-    order: Option<String>,
-    /// The order as Megatron writes it, fastest first, such as tp-pp-dp
-    #[arg(long, value_name = "STRING", help_heading = "Mesh", conflicts_with = "order")]
-    megatron_order: Option<String>,
-    /// Axes of your own in place of a strategy, such as data=_,model=4 (_ infers a size)
-    #[arg(long, value_name = "NAME=SIZE,…", help_heading = "Mesh")]
-    pub mesh: Option<String>,
-    /// Views that need a communicator of their own, such as loss
-    #[arg(long, value_name = "VIEWS", help_heading = "Mesh")]
-    communicators: Option<String>,
+}
 
-    /// The job that [`job`](Self::job) read, which has findings of its own about a plan.
-    #[arg(skip)]
-    read: OnceLock<Job>,
+impl DegreeArgs {
+    /// Each job-file key, and its flag's value.
+    pub fn settings(&self) -> [(&'static str, &Option<String>); 7] {
+        [
+            ("strategy", &self.strategy),
+            ("shard", &self.shard),
+            ("replicate", &self.replicate),
+            ("pp", &self.pp),
+            ("cp", &self.cp),
+            ("tp", &self.tp),
+            ("ep", &self.ep),
+        ]
+    }
 }
 
 impl JobArgs {
+    pub fn one_rank() -> Self {
+        Self { world: Some("1".to_owned()), nodes: Some("1".to_owned()), ..Self::default() }
+    }
+
     /// Each job-file key that has a flag, and the flag's value.
-    fn settings(&self) -> [(&'static str, &Option<String>); 18] {
+    fn settings(&self) -> impl Iterator<Item = (&'static str, &Option<String>)> {
         [
             ("world", &self.world),
             ("nodes", &self.nodes),
@@ -91,18 +117,13 @@ impl JobArgs {
             ("hosts", &self.hosts),
             ("nodes_per_domain", &self.nodes_per_domain),
             ("topology", &self.topology),
-            ("strategy", &self.strategy),
-            ("shard", &self.shard),
-            ("replicate", &self.replicate),
-            ("pp", &self.pp),
-            ("cp", &self.cp),
-            ("tp", &self.tp),
-            ("ep", &self.ep),
             ("order", &self.order),
             ("megatron_order", &self.megatron_order),
             ("axes", &self.mesh),
             ("communicators", &self.communicators),
         ]
+        .into_iter()
+        .chain(self.degrees.settings())
     }
 
     pub fn job(&self) -> Result<Job> {
@@ -136,8 +157,7 @@ impl JobArgs {
 
     /// Whether anything but `--mesh` was given.
     pub fn describes_a_job(&self) -> bool {
-        self.file.is_some()
-            || self.settings().iter().any(|(key, value)| *key != "axes" && value.is_some())
+        self.file.is_some() || self.settings().any(|(key, value)| key != "axes" && value.is_some())
     }
 
     pub fn resolve(&self, job: &Job, launch: Option<&Launch>) -> Result<Plan> {
@@ -155,8 +175,7 @@ impl JobArgs {
 
     /// The library speaks of job-file keys. Those that no file set are spelt as flags instead.
     pub fn reword(&self, message: &str) -> String {
-        let flags =
-            self.settings().into_iter().filter(|(_, value)| self.file.is_none() || value.is_some());
+        let flags = self.settings().filter(|(_, value)| self.file.is_none() || value.is_some());
         as_flags(message, flags.map(|(key, _)| key))
     }
 }

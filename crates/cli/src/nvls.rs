@@ -14,9 +14,7 @@ pub fn finding(
 ) -> Option<Finding> {
     let node = plan.cluster().node_of(launch.rank()).ok()?;
     let visible = launch.visible_devices()?.devices().get(..plan.cluster().ranks_on(node).len())?;
-    let index =
-        |device: &DeviceId| if let DeviceId::Index(index) = device { Some(*index) } else { None };
-    let devices: Vec<u32> = visible.iter().map(index).collect::<Option<_>>()?;
+    let devices: Vec<u32> = visible.iter().map(DeviceId::index).collect::<Option<_>>()?;
     nvls_rank_order(&settings(nccl), &devices, topology)
 }
 

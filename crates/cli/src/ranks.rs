@@ -149,14 +149,11 @@ impl Run {
     }
 
     fn probe(&mut self, choice: Choice) -> Result<(), String> {
-        use Launcher::{Flux, Hydra, Jsrun, Mvapich, OpenMpi, Pals, Single, Slurm};
-        let launcher = self.launch.launcher();
         match choice {
             #[cfg(unix)]
             Choice::Nccl => {
-                let (major, minor, patch) =
-                    meshplan::Nccl::new().probe().map_err(|error| error.to_string())?;
-                self.nccl_version = Some(NcclVersion::new(major, minor, patch));
+                let version = meshplan::Nccl::new().probe().map_err(|error| error.to_string())?;
+                self.nccl_version = Some(version.into());
                 self.findings.extend(self.launch.findings());
             }
             #[cfg(not(unix))]
@@ -164,16 +161,11 @@ impl Run {
             Choice::Mpi if !cfg!(feature = "mpi") => {
                 return Err("this build has no MPI (the feature `mpi`)".to_owned());
             }
-            Choice::Mpi => {
-                let schedulers_mpi =
-                    ["PMIX_RANK", "PMI_RANK"].iter().any(|name| std::env::var_os(name).is_some());
-                if !(matches!(launcher, OpenMpi | Hydra | Mvapich | Pals | Jsrun | Single)
-                    || matches!(launcher, Slurm | Flux) && schedulers_mpi)
-                {
-                    return Err(format!(
-                        "MPI needs mpirun or srun --mpi=pmix, but the launcher is {launcher}"
-                    ));
-                }
+            Choice::Mpi if !self.launch.contact().mpi_can_start => {
+                let launcher = self.launch.launcher();
+                return Err(format!(
+                    "MPI needs mpirun or srun --mpi=pmix, but the launcher is {launcher}"
+                ));
             }
             _ => {}
         }
@@ -222,12 +214,12 @@ impl Run {
             }
             #[cfg(feature = "mpi")]
             (Choice::Mpi, Some(job)) => {
-                self.work(job.open(meshplan::Mpi, &plan, &options)?, program)
+                self.work(job.open(meshplan::Mpi::new(), &plan, &options)?, program)
             }
             (_, job) => {
                 let agreed = job.iter().try_for_each(|job| job.agree(&plan));
                 // Only this rank knows why it is the one without a back end.
-                if agreed.as_ref().is_err_and(|error| error.to_string().contains("`backend`")) {
+                if agreed.as_ref().is_err_and(|error| error.disputed() == Some("backend")) {
                     output::print_aside(&Vec::from_iter(
                         self.findings.iter().find(|it| it.code() == NO_DATA).cloned(),
                     ));
@@ -297,11 +289,11 @@ fn finding_of(failure: &CommError) -> Finding {
         _ => "backend-failed",
     };
     let deadlines = ["`join_deadline`", "`open_deadline`", "`collective_deadline`"];
-    let text = deadlines
-        .iter()
-        .fold(failure.to_string(), |text, option| text.replace(option, "`--timeout`"));
-    // The library ends each message with its fix.
+    let as_flag = |text: &str| {
+        deadlines.iter().fold(text.to_owned(), |text, option| text.replace(option, "`--timeout`"))
+    };
+    let (cause, fix) = failure.cause_and_fix();
     let (message, fix) =
-        text.rsplit_once("; ").unwrap_or((&text, "see the output of the ranks named"));
+        (as_flag(&cause), as_flag(fix.unwrap_or("see the output of the ranks named")));
     Finding::new(Severity::Error, code, message, fix)
 }

@@ -35,10 +35,7 @@ pub(crate) fn plan_fields(plan: &Plan) -> Fields {
         fields.extend(degrees.map(|(key, axis)| (key.to_owned(), size(axis))));
     }
     let list = |items: Vec<String>| format!("[{}]", items.join(", "));
-    let communicators = plan
-        .communicators()
-        .iter()
-        .map(|planned| text::shown(planned.label().unwrap_or(planned.axis().name())));
+    let communicators = plan.communicators().iter().map(|planned| text::shown(planned.name()));
     let groups = plan.mesh().axes().iter().filter(|axis| axis.size() > 1);
     let groups = groups.map(|axis| format!("{} {}", text::shown(axis.name()), axis.group_name()));
     let rest = [

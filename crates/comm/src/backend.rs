@@ -18,6 +18,7 @@ pub(crate) type Memory<B> = <<B as Driver>::Engine as Engine>::Memory;
 pub(crate) type Queue<B> = <<B as Driver>::Engine as Engine>::Queue;
 
 /// A back end before the mesh opens. It cannot be named outside this crate, which seals [`Backend`].
+#[doc(hidden)]
 pub trait Driver: Sized + 'static {
     type Engine: Engine;
     type Prepared;

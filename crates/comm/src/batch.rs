@@ -138,7 +138,8 @@ impl<'a, B: Backend> Batch<'a, B> {
         let context = &*self.mesh.shared.context;
         while let Some(at) = self.calls.iter().position(|call| is_with_self(context, call.tag)) {
             let first = self.calls.remove(at);
-            let communicator = |tag: Tag| context.routes[tag.route].communicator;
+            // Axes of size 1 have no communicator, and are told apart by their routes.
+            let communicator = |tag: Tag| context.routes[tag.route].communicator.ok_or(tag.route);
             let partner = self.calls.iter_mut().find(|call| {
                 is_with_self(context, call.tag)
                     && call.tag.kind != first.tag.kind

@@ -33,14 +33,15 @@ pub trait Element:
 }
 
 /// Seals [`Element`], and holds what the threads back end computes with.
+#[doc(hidden)]
 pub trait Arithmetic: bytemuck::Pod {
     const DTYPE: DType;
     /// What sums are kept in, so that an average of 16-bit floats does not overflow on the way.
     type Wide: Copy + Default;
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
-    fn sum(a: Self::Wide, b: Self::Wide) -> Self::Wide;
-    fn product(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+    fn wide_sum(a: Self::Wide, b: Self::Wide) -> Self::Wide;
+    fn wide_product(a: Self::Wide, b: Self::Wide) -> Self::Wide;
     fn least(a: Self::Wide, b: Self::Wide) -> Self::Wide;
     fn greatest(a: Self::Wide, b: Self::Wide) -> Self::Wide;
     fn divide(sum: Self::Wide, count: u32) -> Self::Wide;
@@ -94,11 +95,11 @@ macro_rules! element {
                 $narrow(wide)
             }
 
-            fn sum(a: $wide, b: $wide) -> $wide {
+            fn wide_sum(a: $wide, b: $wide) -> $wide {
                 a.$sum(b)
             }
 
-            fn product(a: $wide, b: $wide) -> $wide {
+            fn wide_product(a: $wide, b: $wide) -> $wide {
                 a.$product(b)
             }
 

@@ -33,7 +33,8 @@ pub enum CommErrorKind {
 
 /// Why communication failed. The message names the operation, the axis and, where known, the ranks.
 ///
-/// Any [kind](CommErrorKind) but `Invalid` and `Unavailable` aborts the whole mesh.
+/// Any [kind](CommErrorKind) but `Invalid` and `Unavailable` aborts the whole mesh. Its
+/// serialised form is for ranks of one release, and may change.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommError(Box<Details>);
 
@@ -44,6 +45,8 @@ struct Details {
     message: String,
     /// The operation and its axis.
     during: Option<(String, String)>,
+    /// The field that ranks disagree on.
+    disputed: Option<String>,
     /// The first and last of each run, since every rank may be sent a list of half the world.
     ranks: Vec<(u32, u32)>,
 }
@@ -66,17 +69,49 @@ impl CommError {
 
     /// The ranks at fault, ascending; none where that is unknown.
     pub fn ranks(&self) -> Vec<Rank> {
-        self.0.ranks.iter().flat_map(|&(first, last)| first..=last).map(Rank).collect()
+        // They may come from the store.
+        let ranks = self.0.ranks.iter().flat_map(|&(first, last)| first..=last);
+        ranks.take(mesh::MAX_RANKS as usize).map(Rank).collect()
     }
 
     pub(crate) fn new(kind: CommErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), during: None, ranks: Vec::new() }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            during: None,
+            disputed: None,
+            ranks: Vec::new(),
+        }))
     }
 
     /// For the `meshplan` crate.
     #[doc(hidden)]
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(CommErrorKind::Invalid, message)
+    }
+
+    /// For the command: the field that ranks disagree on.
+    #[doc(hidden)]
+    pub fn disputed(&self) -> Option<&str> {
+        self.0.disputed.as_deref()
+    }
+
+    /// For the command: what this prints, in two parts.
+    #[doc(hidden)]
+    pub fn cause_and_fix(&self) -> (String, Option<&str>) {
+        let fix = self.0.message.rsplit_once("; ").map(|(_, fix)| fix);
+        (self.heading() + self.cause(), fix)
+    }
+
+    fn heading(&self) -> String {
+        let heading =
+            |(operation, axis): &(_, String)| format!("{operation} on {}: ", text::shown(axis));
+        self.0.during.as_ref().map(heading).unwrap_or_default()
+    }
+
+    pub(crate) fn disputing(mut self, field: &str) -> Self {
+        self.0.disputed = Some(field.to_owned());
+        self
     }
 
     pub(crate) fn unavailable(message: impl Into<String>) -> Self {
@@ -134,10 +169,7 @@ pub(crate) fn on_hosts<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
 
 impl fmt::Display for CommError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some((operation, axis)) = &self.0.during {
-            write!(f, "{operation} on {}: ", text::shown(axis))?;
-        }
-        f.write_str(&self.0.message)
+        write!(f, "{}{}", self.heading(), self.0.message)
     }
 }
 

@@ -5,9 +5,7 @@
 //! [`OpenMesh::join`] takes a process that a launcher started to an open mesh.
 //!
 //! ```
-//! use mesh::{Cluster, Request};
-//! use meshplan_comm::{Backend, CommError, OpenMesh, OpenOptions, ReduceOp, Threads};
-//!
+//! # use {mesh::*, meshplan_comm::*};
 //! fn sum_of_shard_group<B: Backend>(mesh: &OpenMesh<B>) -> Result<u32, CommError> {
 //!     let (stream, value) = (mesh.stream()?, mesh.allocate::<u32>(1)?);
 //!     mesh.upload(&[mesh.rank().0], &value, &stream)?;

@@ -67,6 +67,23 @@ impl<B: Backend> OpenMesh<B> {
     /// # Errors
     /// Bad options, a plan whose placement was assumed, a library or device that is not there, a
     /// rank that disagrees or misses a deadline, or a failed proof.
+    ///
+    /// # Examples
+    /// ```
+    /// # use {mesh::*, meshplan_comm::*};
+    /// let plan = Request::default().resolve(&Cluster::from_hosts(["a", "a"])?)?;
+    /// let store: std::sync::Arc<dyn Store> = std::sync::Arc::new(MemoryStore::new());
+    /// let one_rank = |rank| {
+    ///     let mesh = OpenMesh::open(Threads, &plan, Rank(rank), store.clone(), &OpenOptions::new())?;
+    ///     assert_eq!(mesh.communicator("dp_shard")?.index(), GroupRank(rank));
+    ///     mesh.close()
+    /// };
+    /// std::thread::scope(|scope| {
+    ///     let other = scope.spawn(|| one_rank(1));
+    ///     one_rank(0).and(other.join().unwrap())
+    /// })?;
+    /// # Ok::<(), CommError>(())
+    /// ```
     pub fn open(
         backend: B,
         plan: &Plan,

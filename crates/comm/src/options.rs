@@ -53,7 +53,7 @@ impl OpenOptions {
     }
 
     /// The cap on the proof's large message; 0 moves no data, and checks only ranks and sizes.
-    /// The default is 32 MiB on NCCL and 256 KiB on threads.
+    /// The default is 32 MiB on NCCL and 256 KiB on threads and MPI.
     pub fn proof_bytes(self, bytes: usize) -> Self {
         Self { proof_bytes: Some(bytes), ..self }
     }
@@ -71,8 +71,8 @@ impl Default for OpenOptions {
     }
 }
 
-/// One communicator's `ncclConfig_t`. What is not set is left to NCCL. The threads back end
-/// checks these options and then has no use for them.
+/// One communicator's `ncclConfig_t`. What is not set is left to NCCL. The other back ends
+/// check these options and then have no use for them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct CommunicatorOptions {

@@ -49,7 +49,7 @@ pub(crate) fn prove<B: Backend>(mesh: &OpenMesh<B>, cap_bytes: usize) -> Result<
     }
     let (routes, stream) = (&mesh.shared.context.routes, mesh.stream()?);
     for (position, planned) in mesh.plan().communicators().iter().enumerate() {
-        let name = planned.label().unwrap_or(planned.axis().name());
+        let name = planned.name();
         let serves = |route: &crate::context::Route| {
             route.communicator == Some(position) && route.name == name && route.index.is_some()
         };

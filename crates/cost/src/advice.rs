@@ -146,7 +146,7 @@ fn assumed_network(case: &Case<'_>) -> Option<Finding> {
     let known = hardware.network_gbps.or(hardware.wiring.network).is_some()
         || hardware.measured.iter().any(|test| test.domains > 1);
     (site.world > site.domain && !known).then(|| {
-        let gbps = case.workload.gpu.network_gbps * f64::from(site.node);
+        let gbps = case.workload.gpu.network_gbps_per_gpu * f64::from(site.node);
         let message =
             format!("nothing gives the network's rate, so {gbps} Gb/s for each node was assumed");
         Finding::new(

@@ -11,6 +11,16 @@ use crate::{
 };
 
 /// A model, how it is trained, and on what.
+///
+/// ```
+/// # use {mesh::*, meshplan_cost::*};
+/// let hardware = Hardware::new(Gpu::named("H100")?);
+/// let workload = Workload::new(Model::preset("llama3-8b")?, Training::new(4096), hardware)?;
+/// let cluster = Cluster::builder().nodes(2).devices_per_node(8).build()?;
+/// let estimate = workload.estimate(&Request::new(Strategy::Full).resolve(&cluster)?)?;
+/// assert!(estimate.fits && estimate.memory.total < 80 << 30);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
     pub(crate) model: Model,
@@ -86,7 +96,7 @@ impl Workload {
         Ok(Self { model, training, hardware, gpu })
     }
 
-    /// The GPU, with every override applied.
+    /// The GPU, with the overrides of its memory, its speed and its link applied.
     pub fn gpu(&self) -> &Gpu {
         &self.gpu
     }

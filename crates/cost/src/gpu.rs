@@ -27,7 +27,7 @@ pub struct Gpu {
     /// With NVLink, its rate one way, in GB/s. Without, the bus bandwidth measured over PCIe.
     pub link_gb_s: f64,
     /// The network rate that is assumed for each GPU, in Gb/s: that of the usual server.
-    pub network_gbps: f64,
+    pub network_gbps_per_gpu: f64,
     /// Where the figures come from.
     pub source: &'static str,
 }
@@ -45,7 +45,7 @@ const A100: Gpu = Gpu {
     bf16: true,
     nvlink: true,
     link_gb_s: 300.0,
-    network_gbps: 200.0,
+    network_gbps_per_gpu: 200.0,
     source: "NVIDIA's A100 SXM specification",
 };
 
@@ -56,7 +56,7 @@ const H100: Gpu = Gpu {
     fp32_tflops: 494.5,
     fp8_tflops: Some(1979.0),
     link_gb_s: 450.0,
-    network_gbps: 400.0,
+    network_gbps_per_gpu: 400.0,
     source: "NVIDIA's H100 SXM specification",
     ..A100
 };
@@ -82,7 +82,7 @@ const CATALOGUE: [Gpu; 16] = [
         fp32_tflops: 15.7,
         bf16: false,
         link_gb_s: 150.0,
-        network_gbps: 50.0,
+        network_gbps_per_gpu: 50.0,
         source: "NVIDIA's V100 SXM2 specification",
         ..A100
     },
@@ -100,7 +100,7 @@ const CATALOGUE: [Gpu; 16] = [
         memory_gb_s: 1935.0,
         nvlink: false,
         link_gb_s: PCIE_GB_S,
-        network_gbps: 25.0,
+        network_gbps_per_gpu: 25.0,
         source: "NVIDIA's A100 PCIe specification; link from an nccl-tests all-gather on 8 cards",
         ..A100
     },
@@ -139,7 +139,7 @@ const CATALOGUE: [Gpu; 16] = [
         name: "GH200",
         memory_gib: 96.0,
         memory_gb_s: 4000.0,
-        network_gbps: 200.0,
+        network_gbps_per_gpu: 200.0,
         source: "NVIDIA's GH200 specification, with HBM3",
         ..H100
     },
@@ -156,7 +156,7 @@ const CATALOGUE: [Gpu; 16] = [
     Gpu {
         name: "GB300",
         memory_gib: 288.0,
-        network_gbps: 800.0,
+        network_gbps_per_gpu: 800.0,
         source: "NVIDIA's GB300 NVL72 specification, for one GPU; the memory of B300",
         ..GB200
     },
@@ -170,7 +170,7 @@ const CATALOGUE: [Gpu; 16] = [
         bf16: true,
         nvlink: false,
         link_gb_s: PCIE_GB_S,
-        network_gbps: 25.0,
+        network_gbps_per_gpu: 25.0,
         source: "NVIDIA's L40S specification, with 48 GB taken as decimal; link as A100-PCIe",
     },
     Gpu {
@@ -183,13 +183,13 @@ const CATALOGUE: [Gpu; 16] = [
         bf16: true,
         nvlink: false,
         link_gb_s: 2.6,
-        network_gbps: 10.0,
+        network_gbps_per_gpu: 10.0,
         source: "NVIDIA's Ada figures with 32-bit sums; link from an nccl-tests all-gather on 8 cards",
     },
 ];
 
 /// What names add to say that they mean the usual part.
-const SUFFIXES: [&str; 6] = ["sxm2", "sxm4", "sxm5", "sxm", "hbm3e", "hbm3"];
+const SUFFIXES: [&str; 4] = ["sxm2", "sxm4", "sxm5", "sxm"];
 
 impl Gpu {
     /// Every GPU that [`named`](Self::named) knows.
@@ -206,6 +206,9 @@ impl Gpu {
         let wanted = noise.fold(plain(name), |name, word| name.replace(word, ""));
         let is_wanted = |gpu: &&Self| {
             let name = plain(gpu.name);
+            // The same GPU with another kind of memory is another part.
+            let kind = if gpu.memory_gb_s > 4000.0 { "hbm3e" } else { "hbm3" };
+            let wanted = wanted.replacen(kind, "", 1);
             name == wanted || name == wanted.replacen(&format!("{}gb", gpu.memory_gib), "", 1)
         };
         CATALOGUE.iter().find(is_wanted).copied().ok_or_else(|| {

@@ -98,8 +98,7 @@ impl Hardware {
     /// speeds. Stated and measured figures come first. For its NVLink islands, describe the cluster
     /// with [`Topology::describe`].
     pub fn topology(self, node: &Topology) -> Self {
-        let rings =
-            |settings: &Settings, nodes| node.rings(settings, nodes).map(|rings| rings.gb_s());
+        let rings = |settings: &Settings, nodes| Some(node.rings(settings, nodes).ok()??.gb_s());
         let plain = Settings::default();
         let island =
             node.islands().into_iter().find(|island| island.len() > 1).and_then(|devices| {
@@ -139,6 +138,17 @@ impl Hardware {
         }
         given("network_gbps", self.network_gbps)?;
         self.check_links()?;
+        // A GPU's fields can be written to.
+        let Gpu { memory_gib, memory_gb_s, tflops, fp32_tflops, link_gb_s, .. } = self.gpu;
+        let own = [
+            memory_gib,
+            memory_gb_s,
+            tflops,
+            fp32_tflops,
+            link_gb_s,
+            self.gpu.network_gbps_per_gpu,
+        ];
+        own.into_iter().chain(self.gpu.fp8_tflops).try_for_each(|it| rate("gpu", it).map(drop))?;
         let gpu = gib.map_or(self.gpu, |gib| self.gpu.with_memory(gib));
         let scale = given("gpu_tflops", self.gpu_tflops)?.map_or(1.0, |rate| rate / gpu.tflops);
         Ok(Gpu {
@@ -157,7 +167,7 @@ impl Hardware {
             rate("measured", busbw_gb_s)?;
             if ranks < 2 || !(1..=ranks).contains(&domains) || groups == 0 {
                 let message = format!(
-                    "`measured` has {groups} groups of {ranks} ranks on {domains} nodes, which moves no data; measure 2 ranks or more"
+                    "`measured` has {groups} groups of {ranks} ranks on {domains} nodes; measure a group of 2 ranks or more, with a rank on each node"
                 );
                 return Err(CostError::at("measured", message));
             }

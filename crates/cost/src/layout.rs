@@ -23,20 +23,10 @@ pub(crate) struct Site {
 
 impl Site {
     pub fn new(cluster: &Cluster) -> Self {
-        let run = cluster.nodes_per_domain().or(cluster.domain_of(0).is_none().then_some(1));
-        let (node, domains) = match (cluster.ranks_per_node(), run) {
-            (Some(node), Some(run)) => {
-                let (nodes, run) = (cluster.nodes(), run.min(cluster.nodes()));
-                (node, vec![node * run, node * (nodes % run)])
-            }
-            _ => {
-                let ranks = |node| cluster.ranks_on(node).len() as u32;
-                let nodes = || 0..cluster.nodes();
-                let domains =
-                    nodes().map(|node| (cluster.domain_of(node).unwrap_or(node), ranks(node)));
-                (nodes().map(ranks).max().unwrap_or(1), totals(domains))
-            }
-        };
+        let ranks = |node| cluster.ranks_on(node).len() as u32;
+        let node = cluster.ranks_per_node().or_else(|| (0..cluster.nodes()).map(ranks).max());
+        let node = node.unwrap_or(1);
+        let domains: Vec<u32> = cluster.domain_sizes().map(|(ranks, _)| ranks).collect();
         let island = cluster.island_of_device().map(|islands| {
             totals(islands.iter().take(node as usize).map(|&id| (id, 1))).into_iter().fold(0, gcd)
         });
@@ -143,12 +133,14 @@ impl Layout {
             ["pp", "dp_replicate", "dp_shard", "cp", "tp"].map(run);
 
         let mut left = plan.axis("ep")?.size();
-        let carved = [tp, cp, shard].map(|(size, stride)| {
+        let mut pool = [tp, cp, shard];
+        pool.sort_by_key(|&(_, stride)| stride);
+        let carved = pool.map(|(size, stride)| {
             let taken = gcd(size, left);
             left /= taken;
             ((taken, stride), (size / taken, stride * taken))
         });
-        let (ep, [rest_tp, rest_cp, rest_shard]) = (carved.map(|c| c.0), carved.map(|c| c.1));
+        let (ep, [inner, middle, outer]) = (carved.map(|c| c.0), carved.map(|c| c.1));
 
         let group = |axis, runs: &[(u32, u32)]| Group { axis, reach: site.reach(runs) };
         let data = |sharded: &'static str, all: &'static str, runs: [(u32, u32); 4]| match strategy
@@ -167,7 +159,7 @@ impl Layout {
         let ep = group("ep", &ep);
         let experts = match ep.reach.size {
             1 => dense,
-            _ => data("edp_shard", "edp", [rest_tp, rest_cp, rest_shard, replicate]),
+            _ => data("edp_shard", "edp", [inner, middle, outer, replicate]),
         };
         Ok(Self {
             strategy,

@@ -4,9 +4,7 @@
 //! an [`Estimate`], and on a cluster a [`Ranking`] of layouts. This crate does no I/O.
 //!
 //! ```
-//! use mesh::{Cluster, Request, Strategy};
-//! use meshplan_cost::{Gpu, Hardware, Model, Search, Training, Workload};
-//!
+//! # use {mesh::*, meshplan_cost::*};
 //! let (model, hardware) = (Model::preset("llama3-8b")?, Hardware::new(Gpu::named("H100")?));
 //! let workload = Workload::new(model, Training::new(4096).global_batch(64), hardware)?;
 //! let cluster = Cluster::builder().nodes(2).devices_per_node(8).build()?;
@@ -52,7 +50,9 @@ pub use estimate::{Band, Estimate, Workload};
 pub use gpu::Gpu;
 pub use hardware::{Hardware, Measurement};
 pub use memory::Memory;
-pub use model::{Model, ModelBuilder, Tensor};
+#[doc(hidden)]
+pub use model::Tensor;
+pub use model::{Model, ModelBuilder};
 pub use network::Collective;
 pub use search::{Candidate, Ranking, Search};
 pub use step::Step;

@@ -53,6 +53,7 @@ pub struct Memory {
 
 impl Memory {
     /// What PyTorch would report as its reserved peak: all but NCCL's buffers and the context.
+    #[doc(hidden)]
     pub fn reserved(&self) -> u64 {
         self.total - self.communicators - self.context
     }

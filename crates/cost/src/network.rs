@@ -28,10 +28,10 @@ pub enum Collective {
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::AllGather => "all-gather",
-            Self::ReduceScatter => "reduce-scatter",
-            Self::AllReduce => "all-reduce",
-            Self::AllToAll => "all-to-all",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllReduce => "all_reduce",
+            Self::AllToAll => "all_to_all",
             Self::Send => "send",
         })
     }
@@ -54,7 +54,8 @@ impl Network {
     pub fn new(gpu: &Gpu, hardware: &Hardware, site: &Site, constants: &Constants) -> Self {
         let (link, between_islands) = links(gpu, hardware, site, constants);
         let node_gb_s = hardware.network_gbps.map(|gbps| gbps / 8.0).or(hardware.wiring.network);
-        let line_rate = node_gb_s.map_or(gpu.network_gbps / 8.0, |all| all / f64::from(site.node));
+        let line_rate =
+            node_gb_s.map_or(gpu.network_gbps_per_gpu / 8.0, |all| all / f64::from(site.node));
         let expected = line_rate * constants.network_efficiency;
         let measured = |test: &Measurement| {
             let share = test.domain_gb_s() / f64::from(site.domain);

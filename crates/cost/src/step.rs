@@ -36,7 +36,7 @@ pub struct Step {
     /// The step's tokens, over its time and the number of GPUs.
     pub tokens_per_s_per_gpu: f64,
     /// The model's FLOPs, as a share of the 16-bit peak. As is usual, they leave out recompute and
-    /// count attention with no mask.
+    /// count attention with no causal mask, though within any sliding window.
     pub mfu: f64,
 }
 

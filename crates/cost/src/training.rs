@@ -16,7 +16,7 @@ use crate::{
 /// let training = Training::new(8192).global_batch(512).recompute("selective".parse()?);
 /// # Ok::<(), CostError>(())
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Training {
     pub(crate) seq_len: u32,
@@ -40,7 +40,24 @@ pub struct Training {
 impl Training {
     /// Sequences of `seq_len` tokens, with every default.
     pub fn new(seq_len: u32) -> Self {
-        Self { seq_len, ..Self::default() }
+        Self {
+            seq_len,
+            micro_batch: None,
+            grad_accum: None,
+            global_batch: None,
+            precision: None,
+            reduce_precision: None,
+            recompute: None,
+            compile: None,
+            fused_loss: None,
+            optimizer: None,
+            trainable: None,
+            schedule: None,
+            virtual_stages: None,
+            reshard_after_forward: None,
+            grad_sync: None,
+            overlap_tp: None,
+        }
     }
 
     setters! {

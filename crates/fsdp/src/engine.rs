@@ -24,6 +24,23 @@ use crate::{
 ///
 /// It follows the strategy of the mesh's plan. Every rank must make the same calls in the same
 /// order, apart from [`steps`](Self::steps) and [`shards`](Self::shards).
+///
+/// ```
+/// use meshplan::{Cluster, OpenOptions, Request, Threads};
+/// use meshplan_fsdp::transformer::{Text, Transformer};
+/// use meshplan_fsdp::{Checkpoint, Engine, Options};
+///
+/// let (text, dir) = (Text::generated(), tempfile::tempdir()?);
+/// let plan = Request::default().resolve(&Cluster::from_hosts(["a", "a"])?)?;
+/// Threads::run(&plan, &OpenOptions::new(), |mesh| {
+///     let mut engine = Engine::new(mesh, Transformer::new().model(0)?, &Options::new())?;
+///     let own = mesh.rank().0..mesh.rank().0 + 1;
+///     engine.step(&[text.sequences(0, 1, own, 8)?], 3e-3)?;
+///     engine.save(&dir, &[])
+/// })?;
+/// assert_eq!(Checkpoint::open(&dir)?.steps(), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Engine<'m, B: Backend, Batch> {
     pub(crate) mesh: &'m OpenMesh<B>,
     pub(crate) model: Model<Batch>,
@@ -70,9 +87,17 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
     ///
     /// # Errors
     /// A plan with no strategy or with `pp`, `cp`, `tp` or `ep` above 1; a parameter that is empty or
-    /// repeats a name; options out of range; ranks whose models or options differ; too little memory.
+    /// repeats a name; options out of range; ranks whose models, options or
+    /// initial weights differ; too little memory.
     pub fn new(mesh: &'m OpenMesh<B>, model: Model<Batch>, options: &Options) -> Result<Self> {
         let mut engine = Self::zeroed(mesh, model, options)?;
+        // A seed from the clock or the rank would leave each replica with a model of its own.
+        let samples = engine.layout.entries().map(|(_, entry)| {
+            let len: usize = entry.parameter.shape().iter().product();
+            [0, len / 2, len - 1].map(|index| entry.parameter.initial(index).to_bits())
+        });
+        let samples = format!("{:?}", samples.collect::<Vec<_>>());
+        together::check_alike(mesh, "their initial weights", &samples)?;
         for (at, entry) in engine.layout.entries() {
             for (run, in_block) in entry.runs(mesh.rank())? {
                 for (index, weight) in run.zip(&mut engine.states[at].master[in_block]) {
@@ -107,7 +132,7 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
         let keeps: Vec<_> =
             bundles.iter().map(|bundle| Keeps::of(bundle, &layout, shard_size)).collect();
         let block_len = bundles.iter().map(|bundle| bundle.block_len).max().unwrap_or(0);
-        let gathers = shard_size > 1 || options.precision != Precision::F32;
+        let gathers = shard_size > 1 || options.precision != Precision::Fp32;
         let reduces = mesh.plan().cluster().world() > 1;
         let states = bundles.iter().map(|bundle| State::zeros(bundle.block_len));
         Ok(Self {

@@ -17,6 +17,9 @@ pub enum TrainError {
     /// A checkpoint that is damaged or another model's, or that cannot be read or written.
     #[error("{0}")]
     Checkpoint(String),
+    /// Memory, a device or a thread could not be had.
+    #[error("{0}")]
+    Unavailable(String),
     /// The loss or a gradient is infinite or NaN. The step changed nothing.
     #[error("step {step} has a loss of {loss:.4} and a gradient norm of {gradient_norm:.4}")]
     #[non_exhaustive]
@@ -59,7 +62,7 @@ pub(crate) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(
 /// A vector of zeros, or an error where `vec!` would end the process.
 pub(crate) fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
-        TrainError::Invalid(format!(
+        TrainError::Unavailable(format!(
             "there is no memory for {len} more values; use a smaller model or larger shard groups"
         ))
     })

@@ -22,7 +22,7 @@ pub(crate) fn gatherer<'m, B: Backend>(
     block_len: usize,
 ) -> Result<Box<dyn Gather<B> + 'm>> {
     Ok(match precision {
-        Precision::F32 => Box::new(Gatherer::<B, f32>::new(mesh, block_len)?),
+        Precision::Fp32 => Box::new(Gatherer::<B, f32>::new(mesh, block_len)?),
         Precision::Bf16 => Box::new(Gatherer::<B, bf16>::new(mesh, block_len)?),
     })
 }

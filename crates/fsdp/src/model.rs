@@ -11,6 +11,9 @@ use twox_hash::XxHash64;
 /// `weights` and `gradients` have one entry for each of [`parameters`](Self::parameters), whole and
 /// in that order. Each is a matrix with the parameter's last dim as its columns, so a vector is one
 /// row.
+///
+/// A pass cannot fail, since other ranks are waiting in its collectives. Check a batch before the
+/// step; a panic aborts the mesh on every rank.
 pub trait Unit<Batch> {
     /// Its parameters. It is called once.
     fn parameters(&self) -> Vec<Parameter>;
@@ -64,7 +67,8 @@ impl<Batch> Model<Batch> {
         self
     }
 
-    /// The units, to run without an engine.
+    /// For tests and benchmarks, which run the units without an engine.
+    #[doc(hidden)]
     pub fn into_units(self) -> Vec<Box<dyn Unit<Batch>>> {
         self.units
     }
@@ -91,7 +95,7 @@ impl Parameter {
     }
 
     /// Starts as `value` of each element's row-major index. A rank asks only for its own shard, so
-    /// the answer must depend on the index alone.
+    /// the answer must depend on the index alone, and be the same on every rank.
     pub fn starting_as(self, value: impl Fn(usize) -> f32 + Send + Sync + 'static) -> Self {
         Self { initial: Arc::new(value), ..self }
     }

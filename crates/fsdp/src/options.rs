@@ -8,7 +8,7 @@ use crate::error::{Result, require};
 pub enum Precision {
     /// Units get the master weights exactly.
     #[default]
-    F32,
+    Fp32,
     /// Gathers move half the bytes. Units get the master weights rounded to `bf16`, even where
     /// nothing is gathered, so that results do not depend on the mesh.
     Bf16,
@@ -33,7 +33,7 @@ impl Options {
             epsilon: 1e-8,
             weight_decay: 0.01,
             clip: None,
-            precision: Precision::F32,
+            precision: Precision::Fp32,
         }
     }
 

@@ -1,6 +1,6 @@
 //! Small agreements among all ranks, so that they fail together and none is left waiting.
 
-use meshplan::{Backend, Element, GroupRank, OpenMesh, ReduceOp};
+use meshplan::{Backend, CommErrorKind, Element, GroupRank, OpenMesh, ReduceOp};
 use twox_hash::XxHash64;
 
 use crate::{
@@ -36,19 +36,25 @@ pub(crate) fn bytes_of<B: Backend>(mesh: &OpenMesh<B>, root: u32, bytes: &[u8]) 
 
 /// This rank's `outcome` if no rank has an error, and else the error of the first that has one.
 pub(crate) fn all_succeed<B: Backend, T>(mesh: &OpenMesh<B>, outcome: Result<T>) -> Result<T> {
-    // The rank, then a bit for the kind of error, so that the least is the first rank's.
-    let code = |is_checkpoint| u64::from(mesh.rank().0) << 1 | u64::from(is_checkpoint);
+    const KINDS: [fn(String) -> TrainError; 3] =
+        [TrainError::Invalid, TrainError::Checkpoint, TrainError::Unavailable];
+    let kind = |error: &TrainError| match error {
+        TrainError::Checkpoint(_) => 1,
+        TrainError::Unavailable(_) => 2,
+        TrainError::Comm(error) if error.kind() == CommErrorKind::Unavailable => 2,
+        _ => 0,
+    };
+    // The rank, then two bits for the kind of error, so that the least is the first rank's.
     let (own, message) = match &outcome {
         Ok(_) => (u64::MAX, String::new()),
-        Err(error) => (code(matches!(error, TrainError::Checkpoint(_))), error.to_string()),
+        Err(error) => (u64::from(mesh.rank().0) << 2 | kind(error), error.to_string()),
     };
     let first = reduce(mesh, &[own], ReduceOp::Min)?[0];
     if first == u64::MAX {
         return outcome;
     }
-    let message = bytes_of(mesh, (first >> 1) as u32, message.as_bytes())?;
-    let kind = if first & 1 == 1 { TrainError::Checkpoint } else { TrainError::Invalid };
-    Err(kind(String::from_utf8_lossy(&message).into_owned()))
+    let message = bytes_of(mesh, (first >> 2) as u32, message.as_bytes())?;
+    Err(KINDS[first as usize & 3](String::from_utf8_lossy(&message).into_owned()))
 }
 
 /// Refuses ranks whose `description` of `what` is not rank 0's. NCCL would not notice: it would hang,

@@ -21,6 +21,10 @@ pub struct Contact {
     pub launching_host: Option<String>,
     /// Whether all ranks are known to share this node.
     pub one_node: bool,
+    /// Whether the launcher is an MPI library's own.
+    pub by_mpirun: bool,
+    /// Whether MPI can start here: under such a launcher, a scheduler's PMI, or none.
+    pub mpi_can_start: bool,
     /// What tells this job from every other, and is the same on all its ranks.
     pub job: Option<String>,
     /// `NCCL_HOSTID`.
@@ -33,6 +37,10 @@ impl Contact {
         let owned = |name| given(name).map(str::to_owned);
         let identity = job_variables(launcher).iter().chain(&["MESHPLAN_JOB_ID"]);
         let identity: Vec<_> = identity.filter_map(|name| given(name)).collect();
+        use Launcher::{Flux, Hydra, Jsrun, Mvapich, OpenMpi, Pals, Single, Slurm};
+        let by_mpirun = matches!(launcher, OpenMpi | Hydra | Mvapich | Pals | Jsrun);
+        let by_pmi =
+            matches!(launcher, Slurm | Flux) && given("PMIX_RANK").or(given("PMI_RANK")).is_some();
         Self {
             store: owned("MESHPLAN_STORE"),
             address: owned("MASTER_ADDR"),
@@ -43,6 +51,8 @@ impl Contact {
             launching_host: owned("SLURM_LAUNCH_NODE_IPADDR")
                 .filter(|_| launcher == Launcher::Slurm),
             one_node,
+            by_mpirun,
+            mpi_can_start: by_mpirun || by_pmi || launcher == Single,
             job: (!identity.is_empty()).then(|| identity.join("/")),
             host_id: owned("NCCL_HOSTID"),
         }

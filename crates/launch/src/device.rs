@@ -85,7 +85,8 @@ impl Launch {
         match (visible, local_rank) {
             (Some(visible), _) if visible < ranks => self.bound_device(visible, ranks),
             (_, Some(local_rank)) => Ok(Choice::Ordinal(local_rank)),
-            (Some(1), None) => Ok(Choice::Ordinal(0)),
+            (Some(1), None) if self.nodes() == Some(self.world()) => Ok(Choice::Ordinal(0)),
+            (Some(1), None) => Ok(Choice::AssumedBound),
             (_, None) => Err(Finding::new(
                 Warning,
                 "unknown-device",
@@ -130,7 +131,7 @@ impl Launch {
             Ok(Choice::AssumedBound) => findings.push(Finding::new(
                 Warning,
                 "assumed-binding",
-                "this rank shares its node and sees one GPU, so each rank is assumed to see a different one",
+                "this rank sees one GPU, so any other rank on its node is assumed to see a different one",
                 "if they all see the same GPU, list one for each rank in CUDA_VISIBLE_DEVICES",
             )),
             Err(finding) => findings.push(finding),
@@ -168,7 +169,7 @@ fn none_visible(visible: &VisibleDevices) -> Finding {
         Some(Cut::Invalid(entry)) if !entry.is_empty() => {
             (Warning, format!("starts with {}", quoted(entry)))
         }
-        _ => (Warning, "is empty".to_owned()),
+        _ => (Warning, "has no first entry".to_owned()),
     };
     let message = format!("CUDA_VISIBLE_DEVICES {cause}, so CUDA sees no device");
     Finding::new(severity, "no-visible-devices", message, "to use GPUs, list each once or unset it")

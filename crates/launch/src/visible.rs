@@ -14,6 +14,13 @@ pub enum DeviceId {
     Mig(String),
 }
 
+impl DeviceId {
+    /// Its position among the devices of the node, unless it is given by UUID.
+    pub fn index(&self) -> Option<u32> {
+        if let Self::Index(index) = self { Some(*index) } else { None }
+    }
+}
+
 impl fmt::Display for DeviceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -123,7 +123,7 @@ impl Axis {
         Some(Split { colour: group.first().0, key: index.0 })
     }
 
-    /// Every group, in mesh order.
+    /// Every group, in an order that is the same on every rank.
     pub fn groups(&self) -> impl ExactSizeIterator<Item = Group<'_>> {
         let slots = self.0.order.len();
         let across = layout::complement(self.runs(), slots);

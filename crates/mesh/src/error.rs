@@ -31,6 +31,7 @@ pub enum MeshError {
     #[error(
         "the number of ranks is unknown; set `world` or `hosts`, or `nodes` with `devices_per_node`"
     )]
+    #[non_exhaustive]
     WorldUnknown,
 
     #[error(
@@ -44,11 +45,24 @@ pub enum MeshError {
         "`{key}` is {stated}, but {source_of_truth} gives {actual}; correct one or leave `{key}` out"
     )]
     #[non_exhaustive]
-    Contradiction { key: &'static str, stated: u32, actual: u32, source_of_truth: String },
+    Contradiction {
+        key: &'static str,
+        stated: u32,
+        actual: u32,
+        #[doc(hidden)]
+        source_of_truth: String,
+    },
 
     #[error("{} cannot be spread evenly with `{key} = {value}`{}; {choices}", counted(*.world, "rank"), if *.assumed { " (assumed)" } else { "" })]
     #[non_exhaustive]
-    UnevenBlocks { world: u32, key: &'static str, value: u32, assumed: bool, choices: String },
+    UnevenBlocks {
+        world: u32,
+        key: &'static str,
+        value: u32,
+        assumed: bool,
+        #[doc(hidden)]
+        choices: String,
+    },
 
     #[error(
         "{node} would run {ranks} ranks on {}, and each rank needs its own; \
@@ -56,7 +70,13 @@ pub enum MeshError {
         counted(*.devices, "device")
     )]
     #[non_exhaustive]
-    TooFewDevices { node: String, ranks: u32, devices: u32, nodes_needed: u32 },
+    TooFewDevices {
+        #[doc(hidden)]
+        node: String,
+        ranks: u32,
+        devices: u32,
+        nodes_needed: u32,
+    },
 
     #[error("`domain_of_node` lists {listed} ids for {}; give one for each node", counted(*.nodes, "node"))]
     #[non_exhaustive]
@@ -66,22 +86,42 @@ pub enum MeshError {
         "nodes of {sizes} ranks do not form a grid; give every node the same number of ranks, or use the hybrid strategy, which allows uneven nodes"
     )]
     #[non_exhaustive]
-    UnevenNodes { sizes: String },
+    UnevenNodes {
+        #[doc(hidden)]
+        sizes: String,
+    },
 
     #[error(
         "nodes of {sizes} ranks share no useful shard size (only {common}); \
          {drop}set `strategy = \"{strategy}\"`, or choose `shard` yourself"
     )]
     #[non_exhaustive]
-    NoCommonShard { sizes: String, common: u32, drop: String, strategy: Strategy },
+    NoCommonShard {
+        #[doc(hidden)]
+        sizes: String,
+        common: u32,
+        #[doc(hidden)]
+        drop: String,
+        strategy: Strategy,
+    },
 
     #[error("unknown strategy {}; {hint}", quoted(.name))]
     #[non_exhaustive]
-    UnknownStrategy { name: String, hint: String },
+    UnknownStrategy {
+        name: String,
+        #[doc(hidden)]
+        hint: String,
+    },
 
     #[error("{factors} does not divide the world of {world}; make the product a divisor of {world}, such as {}", divisors(*.world, (*.product).min(u64::from(*.world)) as u32))]
     #[non_exhaustive]
-    NotADivisor { key: &'static str, factors: String, product: u64, world: u32 },
+    NotADivisor {
+        key: &'static str,
+        #[doc(hidden)]
+        factors: String,
+        product: u64,
+        world: u32,
+    },
 
     #[error("`{key} = {value}` does not divide the {} (world {world} ÷ pp × cp × tp); set `{key}` to a divisor of {data}, such as {}", counted(*.data, "data-parallel rank"), divisors(*.data, *.value))]
     #[non_exhaustive]
@@ -89,7 +129,15 @@ pub enum MeshError {
 
     #[error("{factors} is {}, not {whole} of {expected}; change a size so that the product is {expected}", if *.product == u64::MAX { "over 2^64".to_owned() } else { .product.to_string() })]
     #[non_exhaustive]
-    WrongProduct { key: &'static str, factors: String, product: u64, whole: String, expected: u32 },
+    WrongProduct {
+        key: &'static str,
+        #[doc(hidden)]
+        factors: String,
+        product: u64,
+        #[doc(hidden)]
+        whole: String,
+        expected: u32,
+    },
 
     #[error("the {strategy} strategy needs `{key} = {needed}` here, not {value}; leave `{key}` out, or set `strategy = \"{}\"`", .strategy.as_hybrid())]
     #[non_exhaustive]
@@ -97,7 +145,12 @@ pub enum MeshError {
 
     #[error("`ep = {ep}` does not divide dp_shard × cp × tp = {pool}, the ranks that experts are spread over; set `ep` to a divisor of {pool} ({}){other_fix}", divisors(*.pool, *.ep))]
     #[non_exhaustive]
-    UnevenExperts { ep: u32, pool: u32, other_fix: String },
+    UnevenExperts {
+        ep: u32,
+        pool: u32,
+        #[doc(hidden)]
+        other_fix: String,
+    },
 
     #[error(
         "the order puts `ep = {ep}` where a strategy cannot: experts are not split by tp or cp here, so an expert group is the fastest {ep} ranks of dp_shard × cp × tp; leave ep out of the order to accept that, or make ep an axis with `axes`"
@@ -119,7 +172,10 @@ pub enum MeshError {
 
     #[error("{factors} is more than the limit of {MAX_RANKS} ranks; use smaller sizes")]
     #[non_exhaustive]
-    TooManyRanks { factors: String },
+    TooManyRanks {
+        #[doc(hidden)]
+        factors: String,
+    },
 
     #[error("axes {} and {} both lack a size, and only one can be inferred; give one of them a size", quoted(.first), quoted(.second))]
     #[non_exhaustive]
@@ -135,7 +191,12 @@ pub enum MeshError {
 
     #[error("there is no axis {}; {hint}", quoted(.name))]
     #[non_exhaustive]
-    UnknownAxis { key: &'static str, name: String, hint: String },
+    UnknownAxis {
+        key: &'static str,
+        name: String,
+        #[doc(hidden)]
+        hint: String,
+    },
 
     #[error("{} comes before {} in the mesh; list them in that order, or permute the mesh first", quoted(.outer), quoted(.inner))]
     #[non_exhaustive]
@@ -170,6 +231,7 @@ pub enum MeshError {
     #[error(
         "a mesh of your own axes has no strategy, so its gradient groups are unknown; request a strategy, or look the axes up by name"
     )]
+    #[non_exhaustive]
     NoStrategy,
 }
 

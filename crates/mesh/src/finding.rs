@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// How much a [`Finding`] matters.
+/// How much a [`Finding`] matters. There will be no others, since exit codes rest on these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Severity {
     /// Worth knowing; often intended.

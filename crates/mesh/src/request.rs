@@ -75,7 +75,7 @@ impl Request {
     }
 
     /// The size of `dp_shard`. A hybrid strategy defaults it to what the inner axes leave of a
-    /// node or domain.
+    /// node, a domain or an NVLink island.
     pub fn shard(mut self, size: u32) -> Self {
         self.degrees.shard = Some(size);
         self

@@ -2,7 +2,7 @@
 //! Not part of the public interface.
 
 pub use crate::saving::saving_fault;
-use crate::{MAX_RANKS, Rank};
+use crate::{Axis, MAX_RANKS, Plan, Rank};
 
 /// `1 node`, `2 nodes`.
 pub fn counted(count: impl Into<u64>, noun: &str) -> String {
@@ -64,6 +64,12 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Str
         Some(_) => format!("use one of: {all}"),
         None => "there are none".to_owned(),
     }
+}
+
+/// The axes worth showing: of a strategy's, the two data axes and any other in use.
+pub fn shown_axes(plan: &Plan) -> impl Iterator<Item = &Axis> {
+    let is_spare = |axis: &Axis| axis.size() == 1 && matches!(axis.name(), "pp" | "cp" | "tp");
+    plan.mesh().axes().iter().filter(move |axis| plan.strategy().is_none() || !is_spare(axis))
 }
 
 /// `pp 2 × tp 4`.

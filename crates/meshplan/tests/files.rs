@@ -212,3 +212,17 @@ proptest! {
         prop_assert_eq!(Job::from_plan(&loaded).to_text(syntax)?, text);
     }
 }
+
+#[test]
+fn a_table_is_read_by_its_keys_alone_and_an_editor_may_name_the_schema() {
+    for text in [
+        "format = 1\ncluster = [16, 2]",
+        r#"{"format": 1, "mesh": {"axes": [["a", 2]]}}"#,
+        r#"{"format": 1, "sharding": [[]]}"#,
+    ] {
+        let message = Job::parse(text).unwrap_err().to_string();
+        assert!(message.contains("expected a table"), "{message}");
+    }
+    let job = Job::parse(r#"{"$schema": "job.schema.json", "format": 1}"#).unwrap();
+    assert!(!job.to_text(Syntax::Json).unwrap().contains("schema"));
+}

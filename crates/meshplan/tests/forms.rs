@@ -55,7 +55,7 @@ fn diagnosed(bytes: &[u8]) -> Outcome {
     let diagnosis = evidence.diagnose(&Settings::default(), None)?;
     let node = diagnosis.topology().map(|node| node.parts());
     let said = (diagnosis.findings(), diagnosis.unknowns());
-    Ok(format!("{node:?} {:?} {said:?} {:?}", diagnosis.rings(), evidence.measurements()))
+    Ok(format!("{node:?} {:?} {said:?} {:?}", diagnosis.rings(), evidence.benchmarks()))
 }
 
 fn every_kind() -> impl Iterator<Item = (&'static str, Reader)> {

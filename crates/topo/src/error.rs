@@ -42,7 +42,7 @@ pub enum TopoError {
     #[error("{name} is {}; expected {expected}", quoted(value))]
     #[non_exhaustive]
     BadSetting {
-        /// The variable.
+        /// The variable, or words for what else it is.
         name: String,
         /// Its value.
         value: String,

@@ -3,13 +3,13 @@
 use std::{fmt, fs::File, io::Read, path::Path};
 
 use crate::{
-    Gpu, Measurement, Part, PartKind, Source, TopoError, Topology,
+    Benchmark, Gpu, Part, PartKind, Source, TopoError, Topology,
     read::{self, log::bus_id},
     run::{Device, Host, Run, Sign},
     topology::{Basis, Uplink},
 };
 
-/// Further nodes' topologies are checked, but not compared.
+/// Further nodes' topologies are passed over.
 pub(crate) const MAX_TOPOLOGIES: usize = 256;
 
 /// What a file holds. It prints as a short name.
@@ -45,12 +45,23 @@ impl fmt::Display for FileKind {
 
 /// Files about one job, of any kinds and in any order. A file is told by its content, and may hold
 /// several kinds with other text between them.
+///
+/// ```
+/// # use meshplan_topo::*;
+/// let log = "gpu1:7:7 [0] NCCL INFO NCCL_P2P_DISABLE set by environment to 1.\n";
+/// let mut evidence = Evidence::default();
+/// evidence.read("job.log", log.as_bytes())?;
+/// let diagnosis = evidence.diagnose(&Settings::default(), None)?;
+/// assert!(diagnosis.variables().eq([("NCCL_P2P_DISABLE", "1")]));
+/// diagnosis.findings().iter().for_each(|finding| println!("{finding}"));
+/// # Ok::<(), TopoError>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
     pub(crate) files: Vec<(Source, Vec<FileKind>)>,
     pub(crate) topologies: Vec<Topology>,
     pub(crate) run: Run,
-    pub(crate) measurements: Vec<Measurement>,
+    pub(crate) benchmarks: Vec<Benchmark>,
 }
 
 impl Evidence {
@@ -84,8 +95,8 @@ impl Evidence {
     }
 
     /// The tables of benchmarks.
-    pub fn measurements(&self) -> &[Measurement] {
-        &self.measurements
+    pub fn benchmarks(&self) -> &[Benchmark] {
+        &self.benchmarks
     }
 
     /// The most telling topology: XML before a log's tree, that before a matrix, and a vendor's

@@ -5,8 +5,7 @@
 //! [`Diagnosis`] of them. Bandwidths are in GB/s, one way.
 //!
 //! ```
-//! use meshplan_topo::Topology;
-//!
+//! # use meshplan_topo::*;
 //! // As `nvidia-smi topo -m` prints it.
 //! let matrix = "\tGPU0\tGPU1\tGPU2\tGPU3\n\
 //!     GPU0\t X \tNV4\tSYS\tSYS\n\
@@ -41,8 +40,8 @@ pub use error::TopoError;
 pub use evidence::{Evidence, FileKind};
 pub use fabric::LinkKind;
 pub use nvls::nvls_rank_order;
-pub use paths::{Path, PathType, Paths};
-pub use read::table::Measurement;
+pub use paths::{DevicePath, PathType, Paths};
+pub use read::table::Benchmark;
 pub use rings::{Limit, Rings};
 pub use settings::Settings;
 pub use source::Source;

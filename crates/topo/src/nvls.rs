@@ -165,6 +165,7 @@ fn disorder(settings: &Settings, devices: &[u32], topology: Option<&Topology>) -
 impl Topology {
     /// The ranks in the order that NVLS takes them, where rank `i` uses GPU `devices[i]`. `None`
     /// if the node lacks one of those.
+    #[doc(hidden)]
     pub fn nvls_order(&self, nccl: NcclVersion, devices: &[u32]) -> Option<Vec<u32>> {
         Some(self.with_devices(devices).ok()?.tree_order(nccl, true))
     }

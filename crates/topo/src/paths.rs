@@ -70,7 +70,7 @@ impl fmt::Display for PathType {
 /// One direction between two devices.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Path {
+pub struct DevicePath {
     /// Its type.
     pub kind: PathType,
     /// The GB/s of its slowest link, if the file gives speeds.
@@ -85,11 +85,11 @@ pub struct Path {
 #[non_exhaustive]
 pub struct Paths {
     /// From the row's GPU to the column's.
-    pub gpu_gpu: Vec<Vec<Path>>,
+    pub gpu_gpu: Vec<Vec<DevicePath>>,
     /// From the row's GPU to the column's NIC.
-    pub gpu_nic: Vec<Vec<Path>>,
+    pub gpu_nic: Vec<Vec<DevicePath>>,
     /// From the column's NIC to the row's GPU.
-    pub nic_gpu: Vec<Vec<Path>>,
+    pub nic_gpu: Vec<Vec<DevicePath>>,
 }
 
 impl Topology {
@@ -105,7 +105,7 @@ impl Topology {
         let fabric = Fabric::new(&node, settings.version());
         let routes = Routes::new(&fabric, node.gpus.iter().collect(), settings);
         let paths = |rows: &[Vec<Leg>]| {
-            let path = |Leg { route, direct }: &Leg| Path {
+            let path = |Leg { route, direct }: &Leg| DevicePath {
                 kind: route.kind,
                 gb_s: Some(route.gb_s),
                 direct: Some(*direct),
@@ -128,8 +128,8 @@ impl Topology {
 }
 
 fn stated(node: &Topology) -> Paths {
-    let rows = |columns: Vec<usize>| -> Vec<Vec<Path>> {
-        let path = |kind| Path { kind, gb_s: None, direct: None };
+    let rows = |columns: Vec<usize>| -> Vec<Vec<DevicePath>> {
+        let path = |kind| DevicePath { kind, gb_s: None, direct: None };
         let row = |gpu: &Gpu| columns.iter().map(|&to| path(node.stated[gpu.part][to])).collect();
         node.gpus.iter().map(row).collect()
     };

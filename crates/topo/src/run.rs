@@ -6,7 +6,7 @@ use crate::{
     NcclVersion, Rings, Settings, Source, Topology, source::Seen, topology::MAX_GPUS, words::plain,
 };
 
-const MAX_HOSTS: usize = 4096;
+pub(crate) const MAX_HOSTS: usize = 4096;
 const MAX_NAMES: usize = 256;
 const MAX_VALUES: usize = 8;
 

@@ -19,14 +19,13 @@ enum Form {
 }
 
 /// The variables that change an answer.
-const MODELLED: [(&str, Form); 18] = [
+const MODELLED: [(&str, Form); 17] = [
     (VISIBLE_DEVICES, Form::Devices),
     ("NCCL_ALGO", Form::Text),
     ("NCCL_CROSS_NIC", Form::Number(2)),
     ("NCCL_IB_DISABLE", Form::Number(1)),
     ("NCCL_IB_HCA", Form::Text),
     ("NCCL_MAX_NCHANNELS", Form::Number(u32::MAX)),
-    ("NCCL_MIN_NCHANNELS", Form::Number(u32::MAX)),
     ("NCCL_NET", Form::Text),
     ("NCCL_NET_DISABLE_INTRA", Form::Number(1)),
     ("NCCL_NET_GDR_LEVEL", Form::Level),
@@ -41,7 +40,7 @@ const MODELLED: [(&str, Form); 18] = [
 ];
 
 /// The NCCL version and the variables that a job runs under. The default is
-/// [today's NCCL](NcclVersion::NEWEST) with nothing set.
+/// [`NcclVersion::NEWEST`] with nothing set.
 ///
 /// ```
 /// # use meshplan_topo::*;
@@ -60,6 +59,11 @@ pub struct Settings {
 impl Settings {
     /// NCCL's variables and `CUDA_VISIBLE_DEVICES` from an environment. Like NCCL, it passes over
     /// a value that it cannot understand.
+    ///
+    /// ```
+    /// # use meshplan_topo::*;
+    /// assert_eq!(Settings::from_vars([("NCCL_P2P_LEVEL", "far")]), Settings::default());
+    /// ```
     pub fn from_vars<K: AsRef<str>, V: AsRef<str>>(vars: impl IntoIterator<Item = (K, V)>) -> Self {
         let (mut settings, at) = (Self::default(), Source::new("the environment"));
         for (name, value) in vars {

@@ -9,7 +9,8 @@ use crate::TopoError;
 pub struct NcclVersion(u32, u32, u32);
 
 impl NcclVersion {
-    /// The newest whose rules the model follows, and the one assumed where none is given.
+    /// The newest whose rules the model follows, and the one assumed where none is given. Later
+    /// releases raise it.
     pub const NEWEST: Self = Self(2, 30, 7);
 
     /// A version from its three numbers.
@@ -17,9 +18,21 @@ impl NcclVersion {
         Self(major, minor, patch)
     }
 
+    /// Its three numbers.
+    pub const fn numbers(self) -> (u32, u32, u32) {
+        (self.0, self.1, self.2)
+    }
+
     /// Whether this is 2.`minor` or later.
     pub(crate) fn since(self, minor: u32) -> bool {
         self >= Self(2, minor, 0)
+    }
+}
+
+/// As the NCCL back end gives it.
+impl From<(u32, u32, u32)> for NcclVersion {
+    fn from((major, minor, patch): (u32, u32, u32)) -> Self {
+        Self(major, minor, patch)
     }
 }
 
@@ -30,8 +43,8 @@ impl FromStr for NcclVersion {
         let bare = text.trim().trim_start_matches('v').split(['+', '-']).next().unwrap_or_default();
         let numbers: Option<Vec<u32>> = bare.split('.').map(|part| part.parse().ok()).collect();
         match numbers.as_deref() {
-            Some(&[2, minor, patch]) => Ok(Self(2, minor, patch)),
-            Some(&[2, minor]) => Ok(Self(2, minor, 0)),
+            Some(&[major @ 2..=9, minor, patch]) => Ok(Self(major, minor, patch)),
+            Some(&[major @ 2..=9, minor]) => Ok(Self(major, minor, 0)),
             Some(&[code @ 20_000..30_000]) => Ok(Self(2, code % 10_000 / 100, code % 100)),
             _ => Err(TopoError::setting("the NCCL version", text, "one such as 2.26.2")),
         }

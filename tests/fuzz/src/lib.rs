@@ -2,7 +2,7 @@
 
 use std::{env, fmt::Display, fs, path::PathBuf, process, sync::LazyLock};
 
-use meshplan::cost::Estimate;
+use meshplan::{cost::Estimate, topo::Diagnosis};
 
 /// A folder of this process's own, within the one that `cargo xtask fuzz` removes afterwards.
 pub static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -37,6 +37,15 @@ pub fn sane(estimate: &Estimate) {
     assert!(seconds.is_finite() && seconds > 0.0, "a step takes {seconds} s");
     assert!(estimate.memory.total > 0, "it takes no memory");
     estimate.findings.iter().for_each(printable);
+}
+
+/// Checks what holds for any diagnosis.
+pub fn sound(diagnosis: &Diagnosis) {
+    diagnosis.findings().iter().for_each(printable);
+    diagnosis.unknowns().iter().for_each(printable);
+    for rings in diagnosis.observed().into_iter().chain(diagnosis.predicted()) {
+        assert!(rings.gb_s().is_finite() && rings.gb_s() >= 0.0, "{rings:?}");
+    }
 }
 
 /// The `NAME=VALUE` lines of `text`.

@@ -9,13 +9,12 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt::Write,
     fs,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use meshplan::cost::calibration::{Bands, Constants, FITTED, Regime, band};
 use runs::Run;
-use serde::de::DeserializeOwned;
 
 use crate::shell;
 
@@ -137,17 +136,6 @@ fn write(study: &Study<'_>) -> Result<()> {
     }
     let path = shell::root().join("crates/cost/src/calibration/fitted.rs");
     fs::write(&path, text + "};\n").with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// The rows of a JSON Lines file.
-fn lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let rows = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
-    let rows: Vec<T> =
-        rows.collect::<Result<_, _>>().with_context(|| path.display().to_string())?;
-    ensure!(!rows.is_empty(), "{} holds no row", path.display());
-    Ok(rows)
 }
 
 /// Interpolated between the nearest two; NaN if there are no values.

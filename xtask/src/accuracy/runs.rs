@@ -12,8 +12,6 @@ use meshplan::{
 };
 use serde::Deserialize;
 
-use super::lines;
-
 #[derive(Deserialize)]
 pub struct Row {
     pub id: String,
@@ -69,7 +67,7 @@ pub fn read(folder: &Path) -> Result<Vec<Run>> {
         let id = row.id.clone();
         Run::new(row).with_context(|| format!("cannot estimate {id}"))
     };
-    lines(&folder.join("published_runs.jsonl"))?.into_iter().map(run).collect()
+    crate::json_lines::read(&folder.join("published_runs.jsonl"))?.into_iter().map(run).collect()
 }
 
 impl Run {

@@ -12,8 +12,6 @@ use meshplan::{
 };
 use serde::Deserialize;
 
-use super::lines;
-
 /// Training sends no smaller buffers, and protocols that we do not model decide their time.
 const LEAST_BYTES: f64 = (1 << 20) as f64;
 
@@ -38,7 +36,7 @@ pub struct Table {
 
 /// The tables of healthy NVLink machines, and how many others there are.
 pub fn read(folder: &Path) -> Result<(Vec<Table>, usize)> {
-    let rows: Vec<Row> = lines(&folder.join("topology/measured/index.jsonl"))?;
+    let rows: Vec<Row> = crate::json_lines::read(&folder.join("topology/measured/index.jsonl"))?;
     let all = rows.len();
     let tables: Vec<Table> = rows.into_iter().filter_map(Table::new).collect();
     let others = all - tables.len();
@@ -55,7 +53,7 @@ impl Table {
             let (count, rate) = part.split_once(" Gb/s")?.0.split_once(" x ")?;
             Some(count.parse::<f64>().ok()? * rate.parse::<f64>().ok()?)
         });
-        let gbps = stated.unwrap_or(gpu.network_gbps * f64::from(row.gpus_per_node));
+        let gbps = stated.unwrap_or(gpu.network_gbps_per_gpu * f64::from(row.gpus_per_node));
         // Under a quarter of the NICs' rate, the transport is broken: a case for `meshplan doctor`.
         let peak = row.rows.iter().map(|row| row[2]).fold(0.0, f64::max);
         if row.nodes > 1 && peak < gbps / 8.0 / 4.0 {

@@ -1,8 +1,8 @@
 //! What meshplan adds to NCCL's own calls, how long joining takes, and threads beside Open MPI.
 
-use std::{collections::HashMap, process::Command};
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{Row, time};
 use crate::{nccl, shell, tools, wheels::NEWEST_NCCL};
@@ -14,13 +14,7 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         printed += &shell::read(Command::new(&check).arg(part))?;
     }
     printed += &host_figures()?;
-    let figures: HashMap<&str, &str> =
-        printed.lines().filter_map(|line| line.split_once(' ')).collect();
-    let figure = |name: &str| {
-        Ok::<f64, anyhow::Error>(
-            figures.get(name).with_context(|| format!("no figure {name}"))?.parse()?,
-        )
-    };
+    let figure = |name: &str| super::figure_in(&printed, name);
     let shown = |what: &str, nanos| Row {
         what: what.to_owned(),
         measured: time(nanos),

@@ -1,16 +1,13 @@
 //! What the sharding engine adds to a training step.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{Row, time};
 use crate::shell;
 
 pub(super) fn rows() -> Result<Vec<Row>> {
     let printed = shell::read(&mut shell::cargo("bench -p meshplan-fsdp --bench steps"))?;
-    let figure = |name: &str| -> Result<f64> {
-        let value = printed.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-        Ok(value.with_context(|| format!("no figure {name}"))?.parse()?)
-    };
+    let figure = |name| super::figure_in(&printed, name);
     let row = |what: &str, nanos, target: String, met| Row {
         what: what.to_owned(),
         measured: time(nanos),

@@ -99,3 +99,9 @@ fn time(nanos: f64) -> String {
     let (scale, unit) = units.into_iter().find(|&(scale, _)| nanos >= scale).unwrap_or((1.0, "ns"));
     format!("{:.2} {unit}", nanos / scale)
 }
+
+/// The number on the line `NAME NUMBER` of what a benchmark `printed`.
+fn figure_in(printed: &str, name: &str) -> Result<f64> {
+    let value = printed.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    Ok(value.ok_or_else(|| anyhow::anyhow!("no figure {name}"))?.parse()?)
+}

@@ -74,7 +74,11 @@ fn slowest_file(corpus: &Path, doctor: impl Fn(&Path) -> Command) -> Result<Row>
         for file in files(&corpus.join(folder))? {
             for nodes in ["1", "2"] {
                 let (nanos, code) = fastest(doctor(&file).args(["--nodes", nodes]), 5)?;
-                ensure!(matches!(code, Some(0..=2)), "doctor crashed on {}", file.display());
+                // A refusal is quick, and says nothing of the speed.
+                if code == Some(2) && folder == "variants" {
+                    continue;
+                }
+                ensure!(matches!(code, Some(0 | 1)), "doctor failed on {}", file.display());
                 times.push((
                     nanos,
                     format!("{} --nodes {nodes}", file.strip_prefix(corpus)?.display()),

@@ -16,7 +16,7 @@ mod te_axes;
 mod topology;
 mod torchtitan;
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use meshplan::Rank;
@@ -61,6 +61,7 @@ struct Tally {
 pub fn run(folder: &Path) -> Result<bool> {
     let (mut failures, mut quirks, mut remarks, mut found) =
         (Vec::new(), Vec::new(), Vec::new(), false);
+    let mut absent = Vec::new();
     let topologies = &folder.join("topology");
     let mut corpora: Vec<(_, _, AnyCheck)> = Vec::new();
     for (name, check) in CORPORA {
@@ -71,11 +72,12 @@ pub fn run(folder: &Path) -> Result<bool> {
     }
     for (name, path, check) in corpora {
         if !path.exists() {
+            absent.push(name);
             continue;
         }
         found = true;
         let [mut regular, mut quirky] = <[Tally; 2]>::default();
-        let cases = cases(&path)?;
+        let cases: Vec<Value> = crate::json_lines::read(&path)?;
         if name == "redistribute" {
             remarks.push(format!("on redistribute we send {}", redistribute::summary(&cases)));
         }
@@ -108,21 +110,11 @@ pub fn run(folder: &Path) -> Result<bool> {
     if !quirks.is_empty() {
         println!("quirks, counted apart: {}", quirks.join(", "));
     }
+    remarks
+        .extend((!absent.is_empty()).then(|| format!("not in this folder: {}", absent.join(", "))));
     remarks.iter().for_each(|remark| println!("{remark}"));
     failures.iter().for_each(|failure| println!("FAILED {failure}"));
     Ok(failures.is_empty())
-}
-
-fn cases(path: &Path) -> Result<Vec<Value>> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-    let parse = |(number, line)| {
-        serde_json::from_str(line).with_context(|| format!("{}:{number}", path.display()))
-    };
-    let cases: Vec<Value> = lines.map(parse).collect::<Result<_>>()?;
-    ensure!(!cases.is_empty(), "{} holds no case", path.display());
-    Ok(cases)
 }
 
 fn inputs<T: DeserializeOwned>(case: &Value) -> Result<T> {

@@ -71,7 +71,7 @@ pub fn check(folder: &Path, recorded: &Value) -> Result<()> {
 }
 
 /// One row of path types, bandwidths and flags.
-fn compare([kinds, speeds, flags]: [(&str, &str); 3], paths: &[topo::Path]) -> Result<()> {
+fn compare([kinds, speeds, flags]: [(&str, &str); 3], paths: &[topo::DevicePath]) -> Result<()> {
     let ours = paths.iter().map(|path| path.kind.to_string()).collect::<Vec<_>>().join(" ");
     ensure!(ours == kinds.1, "we give {} {ours}, not {}", kinds.0, kinds.1);
     let ours: String =
@@ -90,8 +90,10 @@ pub fn rings(folder: &Path, cases: &[Value]) -> Result<(String, bool)> {
     let mut misses = Vec::new();
     for case in cases {
         let case: Case = inputs(case)?;
-        let rings =
-            case.load(folder).ok().and_then(|(node, settings)| node.rings(&settings, case.nodes));
+        let rings = case
+            .load(folder)
+            .ok()
+            .and_then(|(node, settings)| node.rings(&settings, case.nodes).ok()?);
         let ours = rings.map_or(0.0, |rings| rings.gb_s());
         let theirs = f64::from(case.ring.nchannels) * case.ring.bw_intra;
         if (ours - theirs).abs() > TOLERANCE * theirs {

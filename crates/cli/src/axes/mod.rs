@@ -168,7 +168,7 @@ fn findings(report: &AxesReport) -> Vec<Finding> {
         .decisions
         .iter()
         .enumerate()
-        .filter(|(_, decision)| decision.winner().is_none() && report.map.needs_rules());
+        .filter(|(_, decision)| decision.winner().is_none() && !report.map.is_empty());
     let mut findings = Vec::from_iter(unsettled.filter_map(|(dim, decision)| {
         let message =
             format!("dim {dim} ({}) is replicated: {decision}", quoted(decision.logical()?));

@@ -70,9 +70,8 @@ impl AxesReport {
         let mesh = self.spec.mesh();
         let headline =
             if mesh.axes().is_empty() { "no mesh axes".to_owned() } else { format!("mesh {mesh}") };
-        if self.map.is_empty() {
-            let why =
-                if self.map.needs_rules() { "there are no rules" } else { "the map is empty" };
+        if self.map.entries().next().is_none() {
+            let why = if self.map.is_empty() { "the map is empty" } else { "there are no rules" };
             return format!("{BOLD}{headline}{BOLD:#}\n{why}, so every dim is replicated\n");
         }
         let rows = self

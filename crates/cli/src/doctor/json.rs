@@ -2,21 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use meshplan::topo::{Gpu, Nic, Path, Paths, Rings, Topology};
+use meshplan::topo::{DevicePath, Gpu, Nic, Paths, Rings, Topology};
 use serde_json::{Value, json};
 
 use super::{AxisRings, DoctorReport};
 
 pub fn report(DoctorReport { evidence, diagnosis, axes, .. }: &DoctorReport) -> Value {
     let node = diagnosis.topology();
-    let matrix =
-        |table: fn(&Paths) -> &Vec<Vec<Path>>, cell: fn(&Path) -> Value| -> Vec<Vec<Value>> {
-            let rows = diagnosis.paths().into_iter().flat_map(table);
-            rows.map(|row| row.iter().map(cell).collect()).collect()
-        };
-    let kind = |path: &Path| json!(path.kind.to_string());
-    let gb_s = |path: &Path| json!(path.gb_s.map(|gb_s| (gb_s * 1000.0).round() / 1000.0));
-    let direct = |path: &Path| json!(path.direct);
+    let matrix = |table: fn(&Paths) -> &Vec<Vec<DevicePath>>,
+                  cell: fn(&DevicePath) -> Value|
+     -> Vec<Vec<Value>> {
+        let rows = diagnosis.paths().into_iter().flat_map(table);
+        rows.map(|row| row.iter().map(cell).collect()).collect()
+    };
+    let kind = |path: &DevicePath| json!(path.kind.to_string());
+    let gb_s = |path: &DevicePath| json!(path.gb_s.map(|gb_s| (gb_s * 1000.0).round() / 1000.0));
+    let direct = |path: &DevicePath| json!(path.direct);
     let files = evidence.files().map(|(name, kinds)| {
         json!({"name": name, "kinds": kinds.iter().map(ToString::to_string).collect::<Vec<_>>()})
     });
@@ -27,7 +28,7 @@ pub fn report(DoctorReport { evidence, diagnosis, axes, .. }: &DoctorReport) -> 
         .remedies()
         .iter()
         .map(|remedy| json!({"change": remedy.change, "gb_s": remedy.gb_s}));
-    let measured = evidence.measurements().iter().map(|table| {
+    let measured = evidence.benchmarks().iter().map(|table| {
         json!({"collective": table.collective, "busbw_gb_s": table.busbw_gb_s, "bytes": table.bytes, "source": table.source.to_string()})
     });
     json!({
@@ -35,7 +36,7 @@ pub fn report(DoctorReport { evidence, diagnosis, axes, .. }: &DoctorReport) -> 
         "nccl": diagnosis.nccl().map(|version| version.to_string()),
         "nodes": diagnosis.nodes(),
         "variables": diagnosis.variables().collect::<BTreeMap<_, _>>(),
-        "devices_per_node": node.map(Topology::devices).filter(|&devices| devices > 0),
+        "devices_per_node": node.map(Topology::devices_per_node).filter(|&devices| devices > 0),
         "gpus": node.into_iter().flat_map(Topology::gpus).map(Gpu::dev).collect::<Vec<_>>(),
         "nics": node.into_iter().flat_map(Topology::nics).map(Nic::dev).collect::<Vec<_>>(),
         "nic_names": node.into_iter().flat_map(Topology::nics).map(Nic::name).collect::<Vec<_>>(),
@@ -48,7 +49,7 @@ pub fn report(DoctorReport { evidence, diagnosis, axes, .. }: &DoctorReport) -> 
         "nic_gpu": matrix(|paths| &paths.nic_gpu, kind),
         "gpudirect_send": matrix(|paths| &paths.gpu_nic, direct),
         "gpudirect_receive": matrix(|paths| &paths.nic_gpu, direct),
-        "rings": diagnosis.rings().as_ref().map(rings),
+        "rings": diagnosis.rings().map(rings),
         "predicted_rings": diagnosis.predicted().map(rings),
         "axes": axes.collect::<Vec<_>>(),
         "what_ifs": remedies.collect::<Vec<_>>(),

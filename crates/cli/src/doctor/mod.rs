@@ -9,7 +9,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use meshplan::{
     Axis, Job, MAX_RANKS, Plan, Scope, draw,
     text::quoted,
@@ -18,6 +18,7 @@ use meshplan::{
 use serde::Serialize;
 
 use crate::{
+    job_args::{DegreeArgs, as_flags},
     output::{self, Format, Report},
     plan::{check_target, deliver},
 };
@@ -49,29 +50,10 @@ pub struct Args {
     html: Option<PathBuf>,
 
     /// A job file or saved plan whose axes to judge [default: hybrid sharding]
-    #[arg(long, value_name = "FILE", help_heading = "Plan")]
+    #[arg(long, value_name = "FILE", help_heading = "Mesh")]
     plan: Option<PathBuf>,
-    /// As in `meshplan plan`
-    #[arg(long, value_name = "NAME", help_heading = "Plan")]
-    strategy: Option<String>,
-    /// The ranks that share one copy of the state
-    #[arg(long, value_name = "N", help_heading = "Plan")]
-    shard: Option<String>,
-    /// The number of copies of the state
-    #[arg(long, value_name = "N", help_heading = "Plan")]
-    replicate: Option<String>,
-    /// Pipeline stages
-    #[arg(long, value_name = "N", help_heading = "Plan")]
-    pp: Option<String>,
-    /// Context-parallel degree
-    #[arg(long, value_name = "N", help_heading = "Plan")]
-    cp: Option<String>,
-    /// Tensor-parallel degree
-    #[arg(long, value_name = "N", help_heading = "Plan")]
-    tp: Option<String>,
-    /// Expert-parallel degree
-    #[arg(long, value_name = "N", help_heading = "Plan")]
-    ep: Option<String>,
+    #[command(flatten)]
+    degrees: DegreeArgs,
 }
 
 const EXAMPLES: &str = "\
@@ -150,19 +132,11 @@ impl Args {
 
     /// The job that was asked for, if any was.
     fn job(&self) -> Result<Option<Job>> {
-        let flags = [
-            ("strategy", &self.strategy),
-            ("shard", &self.shard),
-            ("replicate", &self.replicate),
-            ("pp", &self.pp),
-            ("cp", &self.cp),
-            ("tp", &self.tp),
-            ("ep", &self.ep),
-        ];
         let mut job = self.plan.as_ref().map(Job::load).transpose()?;
-        for (key, value) in flags {
+        for (key, value) in self.degrees.settings() {
             if let Some(value) = value {
-                job.get_or_insert_default().set(key, value)?;
+                let set = job.get_or_insert_default().set(key, value);
+                set.map_err(|error| anyhow!(as_flags(&error.to_string(), [key].into_iter())))?;
             }
         }
         Ok(job)
@@ -171,7 +145,7 @@ impl Args {
 
 /// The job on the nodes that were diagnosed.
 fn plan_for(job: &Job, diagnosis: &Diagnosis) -> Result<Plan> {
-    let node = diagnosis.topology().filter(|node| node.devices() > 0);
+    let node = diagnosis.topology().filter(|node| node.devices_per_node() > 0);
     let node = node
         .context("a plan needs a file that shows the node's GPUs, such as NCCL's topology dump")?;
     let mut cluster = job.cluster()?;
@@ -180,10 +154,10 @@ fn plan_for(job: &Job, diagnosis: &Diagnosis) -> Result<Plan> {
     }
     let plan = match cluster.stated("devices_per_node") {
         _ if job.is_saved_plan() => job.plan()?,
-        Some(devices) if devices != node.devices() => job.plan_on(&cluster.build()?)?,
+        Some(devices) if devices != node.devices_per_node() => job.plan_on(&cluster.build()?)?,
         _ => job.plan_on(&node.describe(cluster).build()?)?,
     };
-    let (ranks, gpus) = (plan.cluster().ranks_on(0).len(), node.devices());
+    let (ranks, gpus) = (plan.cluster().ranks_on(0).len(), node.devices_per_node());
     ensure!(
         ranks <= gpus as usize,
         "the plan runs {ranks} ranks on a node, but {} shows {gpus} GPUs",

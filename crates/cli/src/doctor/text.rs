@@ -5,7 +5,7 @@ use std::iter::once;
 use meshplan::{
     text::counted,
     topo::{
-        Diagnosis, Gpu, Nic, PartKind, Path, Rings, Topology,
+        DevicePath, Diagnosis, Gpu, Nic, PartKind, Rings, Topology,
         words::{figure, numbered, plain},
     },
 };
@@ -103,7 +103,7 @@ fn hardware(node: &Topology) -> String {
     let rate = rate.map(|gb_s| format!(" ({} GB/s in all)", figure(gb_s))).unwrap_or_default();
     format!(
         "{}{sm}{nvlink}, {}{rate}",
-        counted(node.devices(), "GPU"),
+        counted(node.devices_per_node(), "GPU"),
         counted(node.nics().len() as u32, "NIC")
     )
 }
@@ -132,11 +132,18 @@ fn rings(diagnosis: &Diagnosis) -> String {
             ),
         ]
     };
-    let observed = diagnosis.rings().filter(|rings| rings.observed().is_some());
     let limit = diagnosis.predicted().and_then(Rings::limit);
     let limit =
         limit.map(|limit| vec!["limit".to_owned(), format!("{limit} [{}]", limit.source())]);
-    table(observed.iter().chain(diagnosis.predicted()).map(row).chain(limit).collect())
+    table(
+        diagnosis
+            .observed()
+            .into_iter()
+            .chain(diagnosis.predicted())
+            .map(row)
+            .chain(limit)
+            .collect(),
+    )
 }
 
 /// Nothing at all for no rows.
@@ -172,7 +179,7 @@ fn axes(axes: &[AxisRings]) -> String {
 }
 
 fn measured(report: &DoctorReport) -> String {
-    let tables = report.evidence.measurements().iter().map(|table| {
+    let tables = report.evidence.benchmarks().iter().map(|table| {
         let name = table.collective.as_deref().unwrap_or("unnamed collective");
         format!(
             "{name}: bus bandwidth peaks at {} GB/s, with {} bytes [{}]",
@@ -236,13 +243,14 @@ fn tree(node: &Topology) -> String {
 fn matrix(
     rows: impl Iterator<Item = String>,
     heads: impl Iterator<Item = String>,
-    paths: &[Vec<Path>],
+    paths: &[Vec<DevicePath>],
 ) -> String {
     if paths.first().is_none_or(Vec::is_empty) {
         return String::new();
     }
-    let cell =
-        |path: &Path| format!("{}{}", path.kind, if path.direct == Some(false) { "*" } else { "" });
+    let cell = |path: &DevicePath| {
+        format!("{}{}", path.kind, if path.direct == Some(false) { "*" } else { "" })
+    };
     let rows =
         rows.zip(paths).map(|(name, paths)| once(name).chain(paths.iter().map(cell)).collect());
     columns(once(once(String::new()).chain(heads).collect()).chain(rows))

@@ -135,7 +135,7 @@ pub(super) fn catalogue() -> String {
             gpu.tflops.to_string(),
             gpu.fp8_tflops.map_or("-".to_owned(), |rate| rate.to_string()),
             format!("{} {}", gpu.link_gb_s, if gpu.nvlink { "NVLink" } else { "PCIe" }),
-            gpu.network_gbps.to_string(),
+            gpu.network_gbps_per_gpu.to_string(),
             gpu.source.to_owned(),
         ]
     };

@@ -2,7 +2,7 @@
 
 use meshplan::{
     Axis, Plan, Rank,
-    text::{counted, shown},
+    text::{counted, shown, shown_axes},
 };
 
 use super::{Listing, PlanReport, picture};
@@ -10,7 +10,7 @@ use crate::output::{BOLD, columns};
 
 pub(super) fn render(report: &PlanReport) -> String {
     let plan = &report.plan;
-    let axes = shown_axes(plan);
+    let axes: Vec<_> = shown_axes(plan).collect();
     let views = shown_views(plan, &axes);
     let mut sections = vec![
         headline(plan, &axes),
@@ -22,16 +22,6 @@ pub(super) fn render(report: &PlanReport) -> String {
         sections.extend(axes.iter().chain(&views).map(|axis| every_group(axis)));
     }
     sections.join("\n")
-}
-
-/// Of a strategy's axes, the two data axes and any other in use.
-fn shown_axes(plan: &Plan) -> Vec<&Axis> {
-    let matters = |axis: &&Axis| {
-        plan.strategy().is_none()
-            || axis.size() > 1
-            || ["dp_replicate", "dp_shard"].contains(&axis.name())
-    };
-    plan.mesh().axes().iter().filter(matters).collect()
 }
 
 /// The views that the user asked for, or that group the ranks in a new way.

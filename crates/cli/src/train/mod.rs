@@ -61,19 +61,11 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
         !args.ranks.wants_no_backend(),
         "`--backend none` moves no data, so it cannot train; choose another, or run `meshplan check`"
     );
-    let alone = one_rank_by_default(&args.job)?;
+    // With no launcher and no word of a mesh, one rank is meant.
+    let says_nothing = !args.job.describes_a_job() && args.job.mesh.is_none();
+    let alone = (says_nothing && Launch::from_env()?.world() == 1).then(JobArgs::one_rank);
     let job = alone.as_ref().unwrap_or(&args.job);
     ranks::run(&args.ranks, job, &Trainer { args, training: OnceLock::new() }, format)
-}
-
-/// With no launcher and no word of a mesh, `--world 1` is meant.
-fn one_rank_by_default(job: &JobArgs) -> Result<Option<JobArgs>> {
-    if job.describes_a_job() || job.mesh.is_some() || Launch::from_env()?.world() > 1 {
-        return Ok(None);
-    }
-    let flags = <JobArgs as clap::Args>::augment_args(clap::Command::new("train"));
-    let matches = flags.try_get_matches_from(["train", "--world", "1", "--nodes", "1"])?;
-    Ok(Some(clap::FromArgMatches::from_arg_matches(&matches)?))
 }
 
 struct Trainer<'a> {

@@ -111,7 +111,7 @@ impl Settings {
             Some(path) => Text::load(path)?,
         };
         let precision = match self.precision {
-            Gathers::Fp32 => Precision::F32,
+            Gathers::Fp32 => Precision::Fp32,
             Gathers::Bf16 => Precision::Bf16,
         };
         let options = Options::new()

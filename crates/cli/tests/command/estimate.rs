@@ -22,7 +22,7 @@ fn an_estimate_has_memory_time_traffic_and_its_error() {
     assert!(number("/error/seconds/low") < 1.0 && number("/error/memory/high") > 1.0);
 
     let shown = text(&format!("estimate {JOB}"));
-    for words in ["8.03B parameters on 16 × H100", "of 80.0 GiB, fits", "reduce-scatter", "8 in 10"]
+    for words in ["8.03B parameters on 16 × H100", "of 80.0 GiB, fits", "reduce_scatter", "8 in 10"]
     {
         assert!(shown.contains(words), "{shown}");
     }

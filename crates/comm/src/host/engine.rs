@@ -24,6 +24,11 @@ use crate::{
 
 /// Runs batches on the engine's worker thread, one after another.
 pub(crate) trait Runner {
+    /// Refuses a call before it is queued.
+    fn check(_: &Task) -> Result<()> {
+        Ok(())
+    }
+
     /// An error has already failed the mesh.
     fn run(&self, batch: &[Arc<Task>], deadline: Duration) -> Result<()>;
 }
@@ -31,6 +36,7 @@ pub(crate) trait Runner {
 pub struct HostEngine {
     context: Arc<Context>,
     agenda: Arc<Monitor<Agenda>>,
+    check: fn(&Task) -> Result<()>,
 }
 
 #[derive(Default)]
@@ -53,7 +59,8 @@ impl HostEngine {
         context: Arc<Context>,
         runner: impl FnOnce(Arc<Context>) -> Option<R> + Send + 'static,
     ) -> Result<Self> {
-        let engine = Self { context: Arc::clone(&context), agenda: Arc::default() };
+        let engine =
+            Self { context: Arc::clone(&context), agenda: Arc::default(), check: R::check };
         let (agenda, name) =
             (Arc::clone(&engine.agenda), format!("meshplan-worker-{}", context.rank));
         let work = move || {
@@ -100,9 +107,10 @@ impl Engine for HostEngine {
 
     fn submit(&self, calls: &[Call<'_, HostMemory>], queue: &HostQueue) -> Result<u64> {
         let task = |call: &Call<'_, HostMemory>| {
-            Arc::new(Task::new(call, self.context.routes[call.tag.route].axis.size()))
+            let task = Task::new(call, self.context.routes[call.tag.route].axis.size());
+            (self.check)(&task).map(|()| Arc::new(task))
         };
-        let batch = calls.iter().map(task).collect();
+        let batch = calls.iter().map(task).collect::<Result<_>>()?;
         let work = self.agenda.update(|agenda| {
             agenda.waiting.push_back((batch, self.context.health.deadline()));
             agenda.unfinished.push_back(leading(calls));

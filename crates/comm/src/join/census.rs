@@ -38,12 +38,9 @@ pub(super) struct Machine {
 impl Machine {
     pub fn this(launch: &Launch) -> Self {
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let index = |device: &DeviceId| {
-            if let DeviceId::Index(index) = device { Some(*index) } else { None }
-        };
         let visible = launch.visible_devices().map_or(&[][..], |visible| visible.devices());
         Self {
-            visible: visible.iter().map_while(index).take(MOST_DEVICES).collect(),
+            visible: visible.iter().map_while(DeviceId::index).take(MOST_DEVICES).collect(),
             ordinal: launch.device().ok(),
             name: gethostname::gethostname().to_string_lossy().into_owned(),
             boot_id: boot_id.trim().to_owned(),

@@ -1,6 +1,6 @@
 //! A job whose ranks have met.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use launch::Launch;
 use mesh::{Cluster, ClusterBuilder, Finding, Plan, Rank, Severity, text::counted};
@@ -22,6 +22,16 @@ use crate::{
 /// All ranks must call [`agree`](Self::agree), [`barrier`](Self::barrier) and [`open`](Self::open)
 /// in one order. The store stays up until this and the meshes that it opened are dropped; on the
 /// rank that hosts it, that waits up to a second for the others to leave.
+///
+/// ```
+/// # use {mesh::*, meshplan_comm::*};
+/// # let launch = launch::Launch::detect([("RANK", "0"), ("WORLD_SIZE", "1")])?;
+/// let job = Rendezvous::new(launch).join(std::time::Duration::from_secs(60))?;
+/// let cluster = job.confirm(Cluster::builder().devices_per_node(8))?;
+/// job.agree(&Request::default().resolve(&cluster)?)?;
+/// assert!(job.confirm(Cluster::builder().nodes(2)).is_err());
+/// # Ok::<(), CommError>(())
+/// ```
 pub struct Joined {
     launch: Launch,
     seat: Seat,
@@ -39,9 +49,12 @@ impl Joined {
         census: Census,
         deadline: Duration,
     ) -> Result<Self> {
-        let mut cluster = Cluster::builder().node_of_rank(census.nodes.ids());
+        // The tables come from the store, and a few bytes there can stand for billions of entries.
+        let most = seat.world as usize + 1;
+        let mut cluster =
+            Cluster::builder().world(seat.world).node_of_rank(census.nodes.ids().take(most));
         if let Some(domains) = &census.domains {
-            cluster = cluster.domain_of_node(domains.ids());
+            cluster = cluster.domain_of_node(domains.ids().take(most));
         }
         Ok(Self {
             cluster: cluster.build()?,
@@ -51,11 +64,6 @@ impl Joined {
             census,
             deadline,
         })
-    }
-
-    /// What the launcher told this process.
-    pub fn launch(&self) -> &Launch {
-        &self.launch
     }
 
     /// This rank.
@@ -72,7 +80,8 @@ impl Joined {
     /// The real cluster, with what else `stated` knows of it, such as the devices in a node.
     ///
     /// # Errors
-    /// `stated` has other counts or places the ranks otherwise.
+    /// `stated` has other counts, places the ranks otherwise, or joins nodes that report different
+    /// NVLink domains.
     pub fn confirm(&self, stated: ClusterBuilder) -> Result<Cluster> {
         let real = &self.cluster;
         let counts = [
@@ -95,19 +104,25 @@ impl Joined {
         } else {
             builder = builder.node_of_rank(self.census.nodes.ids());
         }
-        let cluster = builder.build()?;
-        if cluster.domain_of(0).is_some() || real.domain_of(0).is_none() {
-            return Ok(cluster);
-        }
+        let cluster = builder.clone().build()?;
         // The domains were reported for the nodes as this job numbers them.
-        let domains = (0..cluster.nodes())
-            .filter_map(|node| real.domain_of(real.node_of(cluster.ranks_on(node).next()?).ok()?));
-        let nodes = (0..cluster.world()).filter_map(|rank| cluster.node_of(Rank(rank)).ok());
-        let mut builder = Cluster::builder().node_of_rank(nodes).domain_of_node(domains);
-        if let Some(devices) = cluster.devices_per_node() {
-            builder = builder.devices_per_node(devices);
+        let reported = |node| real.domain_of(real.node_of(cluster.ranks_on(node).next()?).ok()?);
+        let Some(domains) = (0..cluster.nodes()).map(reported).collect::<Option<Vec<_>>>() else {
+            return Ok(cluster);
+        };
+        if cluster.domain_of(0).is_none() {
+            return Ok(builder.domain_of_node(domains).build()?);
         }
-        Ok(builder.build()?)
+        let mut firsts = HashMap::new();
+        for node in 0..cluster.nodes() {
+            let first = *firsts.entry(cluster.domain_of(node)).or_insert(node);
+            if domains[first as usize] != domains[node as usize] {
+                return Err(CommError::invalid(format!(
+                    "nodes {first} and {node} are stated to share NVLink, but report different domains; leave out `nodes_per_domain` and `domain_of_node`"
+                )));
+            }
+        }
+        Ok(cluster)
     }
 
     /// The name of each node. It reads a list as long as the job from the store, so a large job
@@ -124,7 +139,7 @@ impl Joined {
         })
     }
 
-    /// What is odd about the ranks' hosts. It is the same on every rank.
+    /// What is odd about the ranks' hosts.
     pub fn findings(&self) -> Vec<Finding> {
         let nodes = self.cluster.nodes();
         let miscounted = self.launch.nodes().filter(|&stated| stated != nodes).map(|stated| {

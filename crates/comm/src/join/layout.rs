@@ -31,8 +31,9 @@ impl Layout {
     }
 
     pub fn ids(&self) -> impl Iterator<Item = u32> {
-        self.0.iter().flat_map(|&Deal(first, count, block, rounds)| {
-            let round = (first..)
+        let deals = self.0.iter().filter(|Deal(_, count, block, _)| *count > 0 && *block > 0);
+        deals.flat_map(|&Deal(first, count, block, rounds)| {
+            let round = (first..=u32::MAX)
                 .take(count as usize)
                 .flat_map(move |id| std::iter::repeat_n(id, block as usize));
             std::iter::repeat_n(round, rounds as usize).flatten()

@@ -54,7 +54,8 @@ impl Rendezvous {
     }
 
     /// Meets where `place` says, in the form of `MESHPLAN_STORE`: `HOST:PORT` for a store that a
-    /// rank on that host opens, `file:FOLDER`, or `mpi`.
+    /// rank on that host opens, `file:FOLDER`, or `mpi`. `tcp://HOST:PORT`, `file://FOLDER` and a
+    /// bare path that starts with `/` or `.` work too.
     ///
     /// # Errors
     /// It has none of these forms.

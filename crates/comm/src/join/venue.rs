@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, path::PathBuf, process, sync::Arc, time::Duration};
 
-use launch::{Launch, Launcher};
+use launch::Launch;
 use mesh::text::quoted;
 use twox_hash::XxHash64;
 
@@ -87,7 +87,7 @@ impl Place {
             stated if contact.one_node => {
                 stated.filter(is_loopback).or(Some("localhost".to_owned()))
             }
-            None if cfg!(feature = "mpi") && is_mpi(launch.launcher()) => return Ok(Self::Mpi),
+            None if cfg!(feature = "mpi") && contact.by_mpirun => return Ok(Self::Mpi),
             stated => stated.or_else(|| likely_host(launch)),
         };
         let lacking = match address {
@@ -136,20 +136,11 @@ fn address(text: &str) -> Option<String> {
     (is_name || text.parse::<IpAddr>().is_ok()).then(|| text.to_owned())
 }
 
-fn is_mpi(launcher: Launcher) -> bool {
-    use Launcher::{Hydra, Jsrun, Mvapich, OpenMpi, Pals};
-    matches!(launcher, OpenMpi | Hydra | Mvapich | Pals | Jsrun)
-}
-
 /// Some MPI launchers name no job, but start a node's ranks from one parent.
 fn identity(launch: &Launch) -> Option<String> {
     let contact = launch.contact();
     #[cfg(unix)]
-    if contact.job.is_none()
-        && contact.port.is_none()
-        && contact.one_node
-        && is_mpi(launch.launcher())
-    {
+    if contact.job.is_none() && contact.port.is_none() && contact.one_node && contact.by_mpirun {
         return Some(format!("parent {}", std::os::unix::process::parent_id()));
     }
     contact.job.clone()

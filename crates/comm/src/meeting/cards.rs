@@ -53,6 +53,7 @@ pub(crate) fn differs<H>(field: &str, camps: &[Camp<'_, H>], fix: &str) -> CommE
     let message = format!("ranks disagree on `{field}`: {}{more}; {fix}", views.join("; "));
     let minority = camps.iter().skip(1).flat_map(|(_, cards)| cards);
     CommError::new(CommErrorKind::Disagreement, message)
+        .disputing(field)
         .blaming(minority.map(|card| Rank(card.rank)))
 }
 

@@ -24,7 +24,15 @@ use crate::{
 /// waits up to the deadline of collectives for the other processes. A program
 /// that initialises MPI itself must ask for `MPI_THREAD_MULTIPLE`. One call moves under 2 GiB.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Mpi;
+
+impl Mpi {
+    /// On the MPI that this program was built with.
+    pub fn new() -> Self {
+        Self
+    }
+}
 
 impl Backend for Mpi {}
 

@@ -14,7 +14,6 @@ use mpi::{
 
 use super::{calls, runtime::Permit};
 use crate::{
-    CommError, CommErrorKind,
     call::Kind,
     context::{Context, Tag},
     error::Result,
@@ -57,14 +56,14 @@ impl Worker {
 }
 
 impl Runner for Worker {
+    fn check(task: &Task) -> Result<()> {
+        crate::communicator::require(!calls::is_too_large(task), || {
+            "the call moves 2 GiB or more, which MPI cannot count; split it".to_owned()
+        })
+    }
+
     /// Sends and receives start first and are awaited last, so a batch can do both in a ring.
     fn run(&self, batch: &[Arc<Task>], deadline: Duration) -> Result<()> {
-        if let Some(task) = batch.iter().find(|task| calls::is_too_large(task)) {
-            let message = "the call moves 2 GiB or more, which MPI cannot count; split it";
-            return Err(self
-                .context
-                .fail(task.tag, CommError::new(CommErrorKind::Backend, message)));
-        }
         let mut waiter = Waiter { worker: self, start: Instant::now(), deadline };
         let transfers = batch.iter().filter_map(|task| match task.tag.kind {
             Kind::Send(peer) | Kind::Receive(peer) => {

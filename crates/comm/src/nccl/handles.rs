@@ -264,7 +264,7 @@ impl Handles {
 
     pub fn name(&self, at: usize) -> &str {
         let planned = &self.context.plan.communicators()[at];
-        planned.label().unwrap_or(planned.axis().name())
+        planned.name()
     }
 }
 

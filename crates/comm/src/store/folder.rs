@@ -13,13 +13,13 @@ use parking_lot::RwLock;
 use super::Store;
 
 const MOST_BYTES: u64 = 16 << 20;
-/// How all of meshplan's own files start.
-const OURS: &str = "meshplan_";
+/// How the file of every key starts. Whatever else is in the folder is the user's.
+const OURS: &str = ".meshplan-key_";
 const LOCK: &str = "meshplan.lock";
 
 /// A store in a folder that all ranks share, with one file for each key and up to 16 MiB in each.
 ///
-/// The last process to let go of the folder removes meshplan's files, those of killed ranks
+/// The last process to let go of the folder removes the store's files, those of killed ranks
 /// included. On a file system without locks, a failed job leaves a few behind.
 #[derive(Clone, Debug)]
 pub struct FolderStore {
@@ -125,7 +125,7 @@ impl FolderStore {
                 format!("key {key:?} may hold only letters, digits, - and /"),
             ));
         }
-        Ok(self.folder.join(key.replace('/', "_")))
+        Ok(self.folder.join(OURS.to_owned() + &key.replace('/', "_")))
     }
 }
 

@@ -49,6 +49,31 @@ pub trait Store: Send + Sync + 'static {
     fn remove(&self, key: &str) -> io::Result<()>;
 }
 
+/// For a store that is chosen at run time, or shared.
+macro_rules! forward_store {
+    ($($pointer:ident)*) => {$(
+        impl<S: Store + ?Sized> Store for $pointer<S> {
+            fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+                S::set(self, key, value)
+            }
+
+            fn set_if_absent(&self, key: &str, value: &[u8]) -> io::Result<bool> {
+                S::set_if_absent(self, key, value)
+            }
+
+            fn get(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
+                S::get(self, key, wait)
+            }
+
+            fn remove(&self, key: &str) -> io::Result<()> {
+                S::remove(self, key)
+            }
+        }
+    )*};
+}
+
+forward_store!(Box Arc);
+
 /// By how much larger worlds stretch their pauses, which bounds the load on the store.
 pub(crate) fn tempo(world: u32) -> u32 {
     world.div_ceil(1024).clamp(1, 16)

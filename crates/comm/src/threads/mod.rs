@@ -81,15 +81,20 @@ impl Threads {
             });
             mesh.close().map_err(|error| keep(error.into())).and(result).ok()
         };
+        // No rank starts before all have their threads, or it would wait for one that never comes.
+        let all_started = &std::sync::OnceLock::<bool>::new();
         let results = thread::scope(|scope| {
             let start = |rank| {
                 let thread = thread::Builder::new().name(format!("rank {rank}"));
                 thread
-                    .spawn_scoped(scope, move || one_rank(Rank(rank)))
+                    .spawn_scoped(scope, move || {
+                        all_started.wait().then(|| one_rank(Rank(rank)))?
+                    })
                     .map_err(|error| keep(no_thread(error).into()))
                     .ok()
             };
             let threads: Vec<_> = (0..plan.cluster().world()).map_while(start).collect();
+            let _ = all_started.set(threads.len() == plan.cluster().world() as usize);
             threads.into_iter().map(|thread| thread.join()).collect::<Vec<_>>()
         });
         let results = results

@@ -76,8 +76,8 @@ fn reduce_as<T: Arithmetic>(op: ReduceOp, inputs: &[&Span], share: Range<usize>,
     let mut totals: Vec<T::Wide> = Vec::with_capacity(share.len().min(STEP) / size_of::<T>());
     for step in steps(share.clone()) {
         match op {
-            ReduceOp::Sum | ReduceOp::Average => fold::<T>(&mut totals, inputs, &step, T::sum),
-            ReduceOp::Product => fold::<T>(&mut totals, inputs, &step, T::product),
+            ReduceOp::Sum | ReduceOp::Average => fold::<T>(&mut totals, inputs, &step, T::wide_sum),
+            ReduceOp::Product => fold::<T>(&mut totals, inputs, &step, T::wide_product),
             ReduceOp::Min => fold::<T>(&mut totals, inputs, &step, T::least),
             ReduceOp::Max => fold::<T>(&mut totals, inputs, &step, T::greatest),
         }

@@ -97,16 +97,19 @@ impl Model {
     }
 
     /// Whether the output projection is the embedding table.
+    #[doc(hidden)]
     pub fn tied_embeddings(&self) -> bool {
         self.shape.tied_embeddings
     }
 
     /// The parameters of one layer, named as Hugging Face names them.
+    #[doc(hidden)]
     pub fn layer_tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.tensors.layer.iter()
     }
 
     /// The parameters outside the layers: embeddings, the last norm, and an untied output projection.
+    #[doc(hidden)]
     pub fn outer_tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.end_tensors(true, true)
     }

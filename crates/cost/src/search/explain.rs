@@ -24,9 +24,12 @@ pub(super) fn describe(point: &Point) -> String {
 
 /// Sets the winner beside the runner-up, the best that it clearly beats, plain full sharding, and the
 /// fastest layout with memory to spare.
-pub(super) fn why(ranked: &[&Point], by_time: &[Point]) -> String {
+pub(super) fn why(ranked: &[&Point], by_time: &[Point], others_are_cramped: bool) -> String {
     let (winner, second) = match ranked {
         [] => return String::new(),
+        [_] if others_are_cramped => {
+            return "It is the only mesh that leaves room for the allocator's cache.".to_owned();
+        }
         [_] => return "It is the only mesh that fits and keeps what the job states.".to_owned(),
         [winner, second, ..] => (*winner, *second),
     };

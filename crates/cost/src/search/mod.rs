@@ -115,7 +115,10 @@ impl Search {
             (self.tp, Request::tp),
             (self.ep, Request::ep),
         ];
-        let start = self.request_for(self.strategy.unwrap_or_default());
+        // Hybrid's own choice of a shard size may be refused, and a search never asks for that.
+        let is_sized = self.shard.or(self.replicate).is_some();
+        let unpinned = if is_sized { Strategy::Hybrid } else { Strategy::Full };
+        let start = self.request_for(self.strategy.unwrap_or(unpinned));
         let given = setters.into_iter().filter_map(|(size, set)| Some((size?, set)));
         given.fold(start, |request, (size, set)| set(request, size))
     }
@@ -132,8 +135,7 @@ impl Workload {
     ///
     /// # Errors
     /// No layout keeps the pins and divides the batch, the heads and the layers; or over 500,000
-    /// do. If layouts exist
-    /// but none fits, that is a finding.
+    /// do. If layouts exist but none fits, that is a finding.
     pub fn search(&self, cluster: &Cluster, search: &Search) -> Result<Ranking, CostError> {
         let data = search.data_ranks(cluster)?;
         let global_batch = match self.training.global_batch {
@@ -141,6 +143,7 @@ impl Workload {
             None => Batch::of(&self.training, data)?.sequences(data),
         };
         let space = Space { workload: self, cluster, search, global_batch };
+        space.check_size()?;
         let (mut best, mut cramped, mut smallest) = (Vec::new(), Vec::new(), None::<Point>);
         let (mut considered, mut fitting) = (0, 0);
         let walked = space.walk(|points| {
@@ -162,6 +165,7 @@ impl Workload {
         }
 
         let top = search.top.unwrap_or(10).max(1);
+        let passed_over = !best.is_empty() && cramped.len() > best.len();
         let mut best = if best.is_empty() { cramped } else { best };
         best.sort_by(|a, b| a.step.seconds.total_cmp(&b.step.seconds));
         let ranked = rank(&best, top.max(2));
@@ -174,7 +178,7 @@ impl Workload {
             (Some(winner), _) => winner.estimate.findings.clone(),
             (None, smallest) => smallest.iter().map(|point| self.nothing_fits(point)).collect(),
         };
-        let reason = explain::why(&ranked, &best);
+        let reason = explain::why(&ranked, &best, passed_over);
         Ok(Ranking { candidates, reason, considered, fitting, findings })
     }
 

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Recompute, Training, Workload,
     case::{Batch, Case},
-    layout::Layout,
+    layout::{Layout, Site},
     text,
 };
 
@@ -63,7 +63,8 @@ fn remedy(case: &Case<'_>, plan: &Plan, in_full: bool) -> String {
         let batches = [case.global_batch(), case.global_batch().saturating_mul(times.into())];
         let batch = batches.into_iter().find(|&batch| nearest(leanest, &larger, batch).is_some());
         if let Some(point) = batch.and_then(|batch| nearest(workload, &larger, batch)) {
-            let (nodes, advice) = (counted(larger.nodes(), "node"), advise(case, &point, in_full));
+            let noun = if cluster.ranks_per_node().is_some() { "node" } else { "full node" };
+            let (nodes, advice) = (counted(larger.nodes(), noun), advise(case, &point, in_full));
             return format!("no layout fits this cluster; on {nodes}, {advice}");
         }
     }
@@ -82,17 +83,18 @@ fn like(plan: &Plan, request: Request) -> Request {
     plan.dedicated().fold(request, |request, (label, axis)| request.dedicated(label, axis))
 }
 
+/// `times` as many nodes, each as full as the fullest, in domains as large as the largest.
 fn grown(cluster: &Cluster, times: u32) -> Option<Cluster> {
+    let site = Site::new(cluster);
     let builder = Cluster::builder().nodes(cluster.nodes().checked_mul(times)?);
-    let builder = builder.ranks_per_node(cluster.ranks_per_node()?);
-    let islands = cluster.island_of_device().into_iter().map(<[u32]>::to_vec);
-    let builder = islands.fold(builder, ClusterBuilder::island_of_device);
-    cluster
+    let mut builder = builder.ranks_per_node(site.node);
+    if let Some(islands) = cluster.island_of_device() {
+        builder = builder.island_of_device(islands.iter().copied());
+    }
+    let domain = cluster
         .nodes_per_domain()
-        .into_iter()
-        .fold(builder, ClusterBuilder::nodes_per_domain)
-        .build()
-        .ok()
+        .or(cluster.domain_of(0).map(|_| site.domain.div_ceil(site.node)));
+    domain.into_iter().fold(builder, ClusterBuilder::nodes_per_domain).build().ok()
 }
 
 /// A new kind of model parallelism is more work to adopt than a new setting, so it counts more.
@@ -140,7 +142,16 @@ fn advise(case: &Case<'_>, point: &Point, in_full: bool) -> String {
     match settings.is_empty() {
         true => format!("it needs {memory} and takes {time} a step"),
         false => {
-            format!("set {}, which needs {memory} and takes {time} a step", settings.join(", "))
+            // The plan does not tell which of the two the job stated, and a stale one is refused.
+            let stale = match (old.shard != new.shard, old.replicate != new.replicate) {
+                (true, _) if !new.strategy.is_hybrid() => " (with no `shard` or `replicate`)",
+                (_, true) => " (with no `replicate`)",
+                _ => "",
+            };
+            format!(
+                "set {}{stale}, which needs {memory} and takes {time} a step",
+                settings.join(", ")
+            )
         }
     }
 }

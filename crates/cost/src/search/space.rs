@@ -2,7 +2,7 @@
 
 use std::{ops::ControlFlow, sync::Arc};
 
-use mesh::{Cluster, Plan, Request, Strategy};
+use mesh::{Cluster, Plan, Strategy};
 
 use super::Search;
 use crate::{
@@ -55,21 +55,56 @@ pub(crate) struct Space<'a> {
     pub global_batch: u64,
 }
 
+/// A layout that has not been resolved yet.
+#[derive(Clone, Copy)]
+struct Degrees {
+    strategy: Strategy,
+    /// `shard` × `replicate`.
+    data: u32,
+    shard: u32,
+    pp: u32,
+    cp: u32,
+    tp: u32,
+    ep: u32,
+}
+
 impl Space<'_> {
-    /// Calls `visit` with the points of each valid layout.
+    /// Refuses a space that [`walk`](Self::walk) would not finish. Counting takes far less time.
+    pub fn check_size(&self) -> Result<(), CostError> {
+        let (mut spent, mut latest) = (0, None);
+        let outcome = self.layouts(|Degrees { data, shard, pp, cp, tp, ep, .. }| {
+            latest = latest.filter(|&(key, _)| key == (data, pp));
+            let (_, batches) =
+                *latest.get_or_insert_with(|| ((data, pp), self.batches(data, pp).len()));
+            let has_experts_room = (shard * cp * tp).is_multiple_of(ep);
+            spent += 1 + usize::from(has_experts_room) * batches * self.recomputes().len();
+            if spent > MOST_POINTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        if outcome.is_continue() {
+            return Ok(());
+        }
+        let message = format!(
+            "there are over {MOST_POINTS} layouts to estimate; pin some of `strategy`, `tp`, `cp`, `pp` and `micro_batch`"
+        );
+        Err(CostError::at("mesh", message))
+    }
+
+    /// Calls `visit` with the points of each valid layout, up to [`MOST_POINTS`].
     ///
     /// # Errors
-    /// If there is no point at all, the first reason why; or there are too many.
+    /// If there is no point at all, the first reason why.
     pub fn walk(&self, mut visit: impl FnMut(&[Point])) -> Result<(), CostError> {
         let site = Site::new(self.cluster);
         let network = self.workload.network(&site, &FITTED);
         let (mut refusal, mut found, mut points) = (None, false, Vec::new());
         let mut spent = 0;
-        let outcome = self.requests(|request| {
+        let _ = self.layouts(|Degrees { strategy, data, shard, pp, cp, tp, ep }| {
             spent += 1;
             if spent > MOST_POINTS {
                 return ControlFlow::Break(());
             }
+            let request = self.search.request_for(strategy).shard(shard).replicate(data / shard);
+            let request = request.pp(pp).cp(cp).tp(tp).ep(ep);
             let outcome = request.resolve(self.cluster).map_err(CostError::from).and_then(|plan| {
                 let cut = Cut::new(self.workload, Layout::of(&plan, site)?)?;
                 Ok((plan, Arc::new(cut)))
@@ -82,9 +117,8 @@ impl Space<'_> {
                 }
             };
             points.clear();
-            let pinned = self.workload.training.recompute;
-            let batches = self.batches(&cut.layout);
-            for &recompute in if pinned.is_some() { pinned.as_slice() } else { &RECOMPUTES } {
+            let batches = self.batches(data, pp);
+            for &recompute in self.recomputes() {
                 for &batch in &batches {
                     let case = Case { workload: self.workload, cut: &cut, batch, recompute };
                     let memory = case.memory(&FITTED);
@@ -101,12 +135,6 @@ impl Space<'_> {
             }
             ControlFlow::Continue(())
         });
-        if outcome.is_break() {
-            let message = format!(
-                "there are over {MOST_POINTS} layouts to estimate; pin some of `strategy`, `tp`, `cp`, `pp` and `micro_batch`"
-            );
-            return Err(CostError::at("mesh", message));
-        }
         if found { Ok(()) } else { Err(refusal.unwrap_or_else(|| self.no_layout())) }
     }
 
@@ -120,7 +148,12 @@ impl Space<'_> {
         CostError::at("global_batch", message).or_at("mesh")
     }
 
-    fn requests(&self, mut each: impl FnMut(Request) -> ControlFlow<()>) -> ControlFlow<()> {
+    fn recomputes(&self) -> &[Recompute] {
+        let pinned = &self.workload.training.recompute;
+        if pinned.is_some() { pinned.as_slice() } else { &RECOMPUTES }
+    }
+
+    fn layouts(&self, mut each: impl FnMut(Degrees) -> ControlFlow<()>) -> ControlFlow<()> {
         let Search { pp, cp, tp, ep, .. } = *self.search;
         let (shape, training) = (&self.workload.model.shape, &self.workload.training);
         let world = self.cluster.world();
@@ -152,8 +185,7 @@ impl Space<'_> {
                 }
                 for (strategy, shard) in self.shardings(data, cp, pp) {
                     for &ep in &experts {
-                        let request = self.search.request_for(strategy).shard(shard);
-                        each(request.replicate(data / shard).pp(pp).cp(cp).tp(tp).ep(ep))?;
+                        each(Degrees { strategy, data, shard, pp, cp, tp, ep })?;
                     }
                 }
             }
@@ -188,14 +220,13 @@ impl Space<'_> {
         all.filter(is_valid).collect()
     }
 
-    fn batches(&self, layout: &Layout) -> Vec<Batch> {
+    fn batches(&self, data: u32, pp: u32) -> Vec<Batch> {
         let training = &self.workload.training;
-        let Ok(each) = u32::try_from(self.global_batch / u64::from(layout.dp())) else {
+        let Ok(each) = u32::try_from(self.global_batch / u64::from(data)) else {
             return Vec::new();
         };
         // Without `global_batch`, `grad_accum` is only how the batch was stated.
         let accum = training.global_batch.and(training.grad_accum);
-        let pp = layout.pp.reach.size;
         let is_forced = self.search.pp.is_some() && training.micro_batch.or(accum).is_some();
         let is_valid = |batch: &Batch| {
             training.micro_batch.is_none_or(|micro| micro == batch.micro)

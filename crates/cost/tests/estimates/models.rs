@@ -101,6 +101,11 @@ fn gpus_go_by_the_names_that_drivers_print() {
     }
     assert!(Gpu::catalogue().iter().all(|gpu| Gpu::named(gpu.name).unwrap() == *gpu));
     refused(Gpu::named("H100 PCIe"), "unknown GPU");
+    refused(Gpu::named("GH200 HBM3e"), "unknown GPU");
+    let mut edited = Gpu::named("H200 HBM3e").unwrap();
+    edited.tflops = 0.0;
+    let model = Model::preset("llama3-8b").unwrap();
+    refused(meshplan_cost::Workload::new(model, Training::new(8), Hardware::new(edited)), "`gpu`");
 }
 
 #[test]

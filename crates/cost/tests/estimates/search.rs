@@ -79,3 +79,13 @@ fn a_space_with_too_many_divisors_is_refused() {
     let workload = meshplan_cost::Workload::new(model, training, tiny).unwrap();
     refused(workload.search(&cluster, &Search::new()), "over 500000 layouts");
 }
+
+#[test]
+fn uneven_nodes_get_the_real_cause_and_a_real_remedy() {
+    let hosts = |second| mesh::Cluster::from_hosts([vec!["a"; 8], vec!["b"; second]].concat());
+    let small = workload("llama3-8b", Training::new(4096).global_batch(64));
+    refused(small.search(&hosts(7).unwrap(), &Search::new()), "divides a global batch of 64");
+    let big = workload("llama3-70b", Training::new(4096).global_batch(96));
+    let ranking = big.search(&hosts(4).unwrap(), &Search::new()).unwrap();
+    assert!(ranking.findings[0].fix().contains("on 4 full nodes"), "{}", ranking.findings[0]);
+}

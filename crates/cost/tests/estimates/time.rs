@@ -132,3 +132,15 @@ fn recompute_costs_a_forward_pass_and_freezing_saves_one() {
     let frozen = compute(plain.trainable(0.001)) / compute(plain);
     assert!((1.25..1.34).contains(&full) && (0.66..0.8).contains(&frozen), "{full} {frozen}");
 }
+
+#[test]
+fn experts_are_priced_where_the_order_puts_them() {
+    let mixtral = crate::workload("mixtral-8x7b", Training::new(4096));
+    let all_to_all = |request| {
+        let traffic = crate::estimate(&mixtral, 2, request).traffic;
+        traffic.iter().find(|row| row.axis == "ep").unwrap().seconds
+    };
+    // Either way an expert group is two neighbours.
+    let usual = request("full").tp(2).ep(2);
+    assert_eq!(all_to_all(usual.clone().order(["tp", "dp"])), all_to_all(usual));
+}

@@ -70,7 +70,11 @@ pub(super) fn lock(dir: &Path) -> Result<File> {
     }
 }
 
-pub(super) fn mark_first_save(dir: &Path) -> Result<()> {
+pub(super) fn begin_first_save(dir: &Path) -> Result<()> {
+    // With the mark, what is here is left from a first save that failed. Without, it may be precious.
+    if dir.join(FIRST_SAVE).exists() {
+        sweep(dir, FIRST_SAVE);
+    }
     File::create(dir.join(FIRST_SAVE))
         .and_then(|_| sync_names(dir))
         .map_err(cannot("write to", dir))

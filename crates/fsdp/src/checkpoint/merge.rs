@@ -19,8 +19,7 @@ impl Checkpoint {
     ///
     /// # Errors
     /// A shard file is missing, cut or altered; or `file` is part of the checkpoint, is another
-    /// kind of file, or cannot be
-    /// written. An older `file` then stays as it was.
+    /// kind of file, or cannot be written. An older `file` then stays as it was.
     pub fn merge(&self, file: impl AsRef<Path>) -> Result<()> {
         let (path, parameters) = (file.as_ref(), &self.manifest.parameters);
         self.check_destination(path)?;
@@ -58,7 +57,10 @@ impl Checkpoint {
         }
         // A safetensors file has its header's length, and then a JSON object.
         let mut start = Vec::new();
-        let _ = fs::File::open(path).and_then(|existing| existing.take(9).read_to_end(&mut start));
+        if path.exists() {
+            let read = fs::File::open(path).and_then(|file| file.take(9).read_to_end(&mut start));
+            read.map_err(cannot("read", path))?;
+        }
         if !matches!(start[..], [] | [_, _, _, _, 0, 0, 0, 0, b'{']) {
             return Err(cannot("write", path)(
                 "it exists and is no safetensors file; choose another name",

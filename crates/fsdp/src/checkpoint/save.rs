@@ -61,7 +61,7 @@ impl<B: Backend, Batch> Engine<'_, B, Batch> {
             // A save that failed on a full disk must not keep the next one from fitting.
             folder::sweep(dir, &previous.folder);
         } else {
-            folder::mark_first_save(dir)?;
+            folder::begin_first_save(dir)?;
         }
         Ok((lock, folder::create(dir, self.steps)?))
     }

@@ -1,6 +1,13 @@
 //! The text to learn, and the sequences that each step takes from it.
 
-use std::{fmt, fs::File, io::Read, ops::Range, path::Path, sync::Arc};
+use std::{
+    fmt,
+    fs::{File, Metadata},
+    io::{ErrorKind, Read},
+    ops::Range,
+    path::Path,
+    sync::Arc,
+};
 
 use twox_hash::XxHash64;
 
@@ -12,6 +19,8 @@ use crate::{
 };
 
 const MOST_BYTES: u64 = 1 << 30;
+/// A stream tells no size ahead, so this much is held before it can be refused.
+const MOST_STREAMED_BYTES: u64 = 64 << 20;
 
 /// Text to learn, as bytes. It is cheap to clone.
 #[derive(Clone)]
@@ -51,18 +60,29 @@ impl Text {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let name = format!("{:?}", path.as_ref());
         let file = File::open(path).map_err(|error| unreadable(&name, &error))?;
-        if file.metadata().is_ok_and(|file| file.len() > MOST_BYTES) {
-            return Err(unreadable(&name, &"it is over the limit of 1 GiB; use a part of it"));
+        match file.metadata().ok().filter(Metadata::is_file).map(|file| file.len()) {
+            None => Self::read(&name, file),
+            Some(bytes) if bytes > MOST_BYTES => {
+                Err(unreadable(&name, &"it is over the limit of 1 GiB; use a part of it"))
+            }
+            Some(_) => {
+                text::read(file, MOST_BYTES).map(Self::new).map_err(|it| unreadable(&name, &it))
+            }
         }
-        Self::read(&name, file)
     }
 
-    /// [`load`](Self::load) from any reader, which errors call `name`.
+    /// [`load`](Self::load) from any reader or pipe, of up to 64 MiB. Errors call it `name`.
     ///
     /// # Errors
     /// As [`load`](Self::load).
     pub fn read(name: &str, reader: impl Read) -> Result<Self> {
-        text::read(reader, MOST_BYTES).map(Self::new).map_err(|error| unreadable(name, &error))
+        let refusal = |error: std::io::Error| match error.kind() {
+            ErrorKind::FileTooLarge => {
+                unreadable(name, &format_args!("{error} for a pipe; give a file, of up to 1 GiB"))
+            }
+            _ => unreadable(name, &error),
+        };
+        text::read(reader, MOST_STREAMED_BYTES).map(Self::new).map_err(refusal)
     }
 
     /// The sequences at `places` in the batch of a `step`. Each starts at a random byte that follows

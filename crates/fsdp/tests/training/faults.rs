@@ -50,6 +50,11 @@ fn ranks_that_differ_are_named() {
         Engine::new(mesh, model, &Options::new()).map(drop)
     });
     refused(message, "ranks 0 and 2 differ in their models");
+    let seeded_by_rank = on_all("world=2", |mesh| {
+        let weights = parameter("w", &[("embed", 4)]).uniform(1.0, mesh.rank().0.into());
+        Engine::new(mesh, toy::model([(false, vec![weights])]), &Options::new()).map(drop)
+    });
+    refused(seeded_by_rank, "ranks 0 and 1 differ in their initial weights");
     let on_rank_one = |decay: f64| {
         on_all("world=3", |mesh| {
             let options = Options::new().weight_decay(if mesh.rank().0 == 1 { decay } else { 0.0 });

@@ -39,7 +39,7 @@ fn each_strategy_makes_the_collectives_that_it_needs() {
         ("world=4 strategy=zero1", 3, [all, all, none]),
         ("world=4 strategy=replicate", 3, [none, none, all]),
     ] {
-        let traffic = step(settings, sizes, micro_batches, Precision::F32);
+        let traffic = step(settings, sizes, micro_batches, Precision::Fp32);
         assert_eq!(figures(traffic), expected, "{settings}");
         let Volume { count, bytes, .. } = traffic.totals;
         assert_eq!((count, bytes), if settings == "world=1" { none } else { (1, 32) });
@@ -58,7 +58,7 @@ fn padding_is_never_more_than_that_of_cutting_first_dims() {
             let (first, rest) = parameter.shape().split_first().unwrap();
             4 * first.next_multiple_of(world) * rest.iter().product::<usize>()
         });
-        let traffic = step(&format!("world={world}"), sizes, 1, Precision::F32);
+        let traffic = step(&format!("world={world}"), sizes, 1, Precision::Fp32);
         assert!(traffic.reduce_scatter.bytes <= padded.sum::<usize>() as u64, "{world}");
     }
 }
@@ -87,7 +87,7 @@ fn no_recorded_fsdp2_step_has_less_traffic() {
         let strategy = if keeps_weights { "hybrid-zero2" } else { "hybrid" };
         let settings = format!("world={world} shard={shard} strategy={strategy}");
         let precision =
-            if case["param_dtype"] == "bfloat16" { Precision::Bf16 } else { Precision::F32 };
+            if case["param_dtype"] == "bfloat16" { Precision::Bf16 } else { Precision::Fp32 };
         let micro_batches = number(&case["microbatches"]) as usize;
         let ours = figures(step(&settings, sizes, micro_batches, precision));
 

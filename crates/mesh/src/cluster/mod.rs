@@ -251,8 +251,9 @@ impl Cluster {
         }
     }
 
-    /// Like [`node_sizes`](Self::node_sizes), for domains.
-    pub(crate) fn domain_sizes(&self) -> Box<dyn Iterator<Item = (u32, u32)> + '_> {
+    /// For `meshplan-cost`: the ranks in a domain, and how many in a row have as many.
+    #[doc(hidden)]
+    pub fn domain_sizes(&self) -> Box<dyn Iterator<Item = (u32, u32)> + '_> {
         match (&self.0.placement, &self.0.domains) {
             (_, Domains::Unknown) => self.node_sizes(),
             (Placement::Blocks { ranks_per_node }, &Domains::Every(nodes)) => {

@@ -118,17 +118,15 @@ impl Mesh {
             return Err(wrong_product("axes", &parts, &what, whole.size()));
         }
         check_axis_count(self.axes().len() - 1 + parts.len())?;
-        parts.iter().try_for_each(|(name, _)| self.check_unused(name.as_ref()))?;
         let sizes: Vec<u32> = parts.iter().map(|&(_, size)| size).collect();
         let Some(carved) = layout::carve(whole.runs(), &sizes) else {
             return self.contiguous()?.unflatten(name, parts);
         };
         let carved = parts.iter().zip(carved);
+        let carved = carved
+            .map(|((name, _), runs)| self.admit(Axis::new(name.as_ref(), runs, &self.0.order)));
         let mut axes = self.axes().to_vec();
-        axes.splice(
-            at..=at,
-            carved.map(|((name, _), runs)| Axis::new(name.as_ref(), runs, &self.0.order)),
-        );
+        axes.splice(at..=at, carved.collect::<Result<Vec<_>, _>>()?);
         Ok(self.with_axes(axes))
     }
 
@@ -171,8 +169,10 @@ impl Mesh {
 
     fn merge(&self, name: &str, parts: &[usize]) -> Result<Axis, MeshError> {
         limits::name("views", name)?;
-        if !matches!(parts, [only] if self.axes()[*only].name() == name) {
-            self.check_unused(name)?;
+        let keeps_its_name = matches!(parts, [only] if self.axes()[*only].name() == name);
+        let mut known = self.axes().iter().chain(&*self.0.root_axes);
+        if !keeps_its_name && known.any(|axis| axis.name() == name) {
+            return Err(MeshError::NameTaken { key: "views", name: name.to_owned() });
         }
         let in_mesh_order = (0..self.axes().len()).filter(|at| parts.contains(at));
         let runs = in_mesh_order.flat_map(|at| self.axes()[at].runs()).copied();
@@ -180,11 +180,15 @@ impl Mesh {
     }
 
     /// Communicators are found by name, so a derived mesh may not give an old name new groups.
-    fn check_unused(&self, name: &str) -> Result<(), MeshError> {
-        if self.axes().iter().chain(&*self.0.root_axes).any(|axis| axis.name() == name) {
-            return Err(MeshError::NameTaken { key: "views", name: name.to_owned() });
+    fn admit(&self, new: Axis) -> Result<Axis, MeshError> {
+        let is_namesake = |axis: &&Axis| axis.name() == new.name();
+        let mut roots = self.0.root_axes.iter().filter(is_namesake);
+        if self.axes().iter().any(|axis| is_namesake(&axis))
+            || roots.any(|root| root.group_name() != new.group_name())
+        {
+            return Err(MeshError::NameTaken { key: "views", name: new.name().to_owned() });
         }
-        Ok(())
+        Ok(new)
     }
 
     fn positions<N: AsRef<str>>(

@@ -24,6 +24,11 @@ impl PlannedCommunicator {
         self.label.as_deref()
     }
 
+    /// The name that an open mesh knows it by: its label, or else its axis's.
+    pub fn name(&self) -> &str {
+        self.label().unwrap_or(self.axis().name())
+    }
+
     pub(super) fn serves(&self, axis: &Axis) -> bool {
         self.label.is_none()
             && self.axis.size() == axis.size()

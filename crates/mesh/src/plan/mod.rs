@@ -106,6 +106,14 @@ impl Plan {
             }
         };
         let world = Mesh::new([(WORLD, cluster.world())])?.axes()[0].clone();
+        // Communicators are found by name, and all who ask for this one mean every rank.
+        if mesh
+            .axes()
+            .iter()
+            .any(|axis| axis.name() == WORLD && axis.group_name() != world.group_name())
+        {
+            return Err(MeshError::NameTaken { key: "axes", name: WORLD.to_owned() });
+        }
         let standard_views = views.len();
         add_views(request, &mesh, &mut views)?;
 
@@ -206,7 +214,7 @@ impl Plan {
         self.communicators().iter().position(|planned| planned.serves(axis))
     }
 
-    /// Equal on two ranks exactly when they would open the same communicators for the same axes.
+    /// What ranks compare before they open it. See [`Fingerprint`] for what it covers.
     pub fn fingerprint(&self) -> Fingerprint {
         self.0.fingerprint
     }
@@ -245,7 +253,7 @@ fn add_views(request: &Request, mesh: &Mesh, views: &mut Vec<Axis>) -> Result<()
         return Err(MeshError::TooManyEntries { key: "views", limit: MAX_ADDED });
     }
     for (name, parts) in &request.views {
-        if mesh.axes().iter().chain(&*views).any(|axis| axis.name() == name) {
+        if name == WORLD || mesh.axes().iter().chain(&*views).any(|axis| axis.name() == name) {
             return Err(MeshError::NameTaken { key: "views", name: name.clone() });
         }
         views.push(mesh.view(name, parts)?);

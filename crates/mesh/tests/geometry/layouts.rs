@@ -15,10 +15,7 @@ fn codes(plan: &Plan) -> Vec<&'static str> {
 }
 
 fn opened(plan: &Plan) -> Vec<&str> {
-    plan.communicators()
-        .iter()
-        .map(|planned| planned.label().unwrap_or(planned.axis().name()))
-        .collect()
+    plan.communicators().iter().map(|planned| planned.name()).collect()
 }
 
 fn refusal(cluster: ClusterBuilder) -> String {

@@ -81,3 +81,20 @@ fn requests() {
     refuse(Request::from_mesh(Mesh::new([("a", 17)]).unwrap()), "no rank 16 in a world of 16");
     refused("hybird".parse::<Strategy>(), "did you mean \"hybrid\"?");
 }
+
+#[test]
+fn only_the_world_is_called_world() {
+    let cluster = on_eights(16).build().unwrap();
+    let taken = "\"world\" already names other groups";
+    refused(hybrid().view("world", ["dp_shard"]).resolve(&cluster), taken);
+    refused(Request::from_axes([("world", Some(8)), ("b", None)]).resolve(&cluster), taken);
+    Request::from_axes([("world", None)]).resolve(&cluster).unwrap();
+}
+
+#[test]
+fn an_old_name_returns_only_for_its_old_groups() {
+    let mesh = Mesh::new([("pp", 2), ("tp", 2)]).unwrap();
+    let flat = mesh.flatten("model", ["pp", "tp"]).unwrap();
+    assert_eq!(flat.unflatten("model", [("pp", 2), ("tp", 2)]).unwrap(), mesh);
+    refused(flat.unflatten("model", [("tp", 2), ("pp", 2)]), "already names other groups");
+}

@@ -3,7 +3,7 @@
 use askama::Template;
 use mesh::{Axis, Finding, Plan, text::counted};
 use topo::{
-    Diagnosis, Evidence, Path, Rings,
+    DevicePath, Diagnosis, Evidence, Rings,
     words::{figure, numbered},
 };
 
@@ -38,7 +38,7 @@ struct Case {
 struct Matrix<'a> {
     title: &'static str,
     columns: Vec<String>,
-    rows: Vec<(String, &'a [Path])>,
+    rows: Vec<(String, &'a [DevicePath])>,
 }
 
 /// A page with the node's PCI tree, its bottleneck and idle NICs marked, then the findings, remedies
@@ -54,8 +54,8 @@ struct Matrix<'a> {
 /// # Ok::<(), meshplan::topo::TopoError>(())
 /// ```
 pub fn diagnosis_html(evidence: &Evidence, diagnosis: &Diagnosis, plan: Option<&Plan>) -> String {
-    let observed = diagnosis.rings().filter(|rings| rings.observed().is_some());
-    let whole: Vec<&Rings> = observed.iter().chain(diagnosis.predicted()).collect();
+    let whole: Vec<&Rings> =
+        diagnosis.observed().into_iter().chain(diagnosis.predicted()).collect();
     let mut cases = vec![case(diagnosis, "Whole job", &whole)];
     if let Some(plan) = plan {
         let is_part = |axis: &&Axis| {
@@ -76,7 +76,7 @@ fn subtitle(diagnosis: &Diagnosis) -> String {
         (node.is_some() || diagnosis.nodes() > 1).then(|| counted(diagnosis.nodes(), "node"));
     let hardware = node.filter(|node| !node.gpus().is_empty()).map(|node| {
         let nics = counted(node.nics().len() as u64, "NIC");
-        format!("{} and {nics} on a node", counted(node.devices(), "GPU"))
+        format!("{} and {nics} on a node", counted(node.devices_per_node(), "GPU"))
     });
     let nccl = diagnosis.nccl().map(|version| format!("NCCL {version}"));
     nodes.into_iter().chain(hardware).chain(nccl).collect::<Vec<_>>().join(" · ")

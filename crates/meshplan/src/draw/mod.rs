@@ -35,6 +35,7 @@ pub enum DrawError {
     #[error(
         "a page holds up to {most} ranks, and this plan has {world}; the SVG picture takes any number"
     )]
+    #[non_exhaustive]
     TooManyRanks {
         /// The plan's ranks.
         world: u32,
@@ -43,12 +44,14 @@ pub enum DrawError {
     },
     /// The file holds something else, such as the job or the topology.
     #[error("{path:?} exists and is no page or picture; choose another name, or remove it first")]
+    #[non_exhaustive]
     WouldOverwrite {
         /// The file.
         path: PathBuf,
     },
     /// The file cannot be written.
     #[error("cannot write {path:?}: {cause}")]
+    #[non_exhaustive]
     Write {
         /// The file.
         path: PathBuf,

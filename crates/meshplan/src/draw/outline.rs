@@ -1,17 +1,14 @@
 //! What the drawings of a plan have in common: its title, the axes worth showing, and its nodes.
 
-use mesh::{Axis, Cluster, Plan, text::counted};
+use mesh::{
+    Axis, Cluster, Plan,
+    text::{counted, shown_axes},
+};
 
 use super::legible;
 
 /// Idle devices beyond this many on a node are not drawn.
 const MOST_SLOTS: u32 = 16;
-
-/// Of a strategy's axes, the two data axes and any other in use.
-pub(super) fn axes(plan: &Plan) -> impl Iterator<Item = &Axis> {
-    let is_spare = |axis: &Axis| axis.size() == 1 && matches!(axis.name(), "pp" | "cp" | "tp");
-    plan.mesh().axes().iter().filter(move |axis| plan.strategy().is_none() || !is_spare(axis))
-}
 
 /// The views of two or more ranks. Those for experts count only if there are experts.
 pub(super) fn views(plan: &Plan) -> impl Iterator<Item = &Axis> {
@@ -22,7 +19,7 @@ pub(super) fn views(plan: &Plan) -> impl Iterator<Item = &Axis> {
 
 /// The axes, then each view with groups of its own. `ep` is asked for by name, so it always counts.
 pub(super) fn axes_and_views(plan: &Plan) -> Vec<&Axis> {
-    let mut shown: Vec<&Axis> = axes(plan).collect();
+    let mut shown: Vec<&Axis> = shown_axes(plan).collect();
     for view in views(plan) {
         if view.name() == "ep" || shown.iter().all(|seen| seen.group_name() != view.group_name()) {
             shown.push(view);
@@ -33,7 +30,7 @@ pub(super) fn axes_and_views(plan: &Plan) -> Vec<&Axis> {
 
 /// `2 × 8 mesh`.
 pub(super) fn title(plan: &Plan) -> String {
-    let sizes: Vec<_> = axes(plan).map(|axis| axis.size().to_string()).collect();
+    let sizes: Vec<_> = shown_axes(plan).map(|axis| axis.size().to_string()).collect();
     format!("{} mesh", sizes.join(" × "))
 }
 

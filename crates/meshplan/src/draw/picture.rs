@@ -73,7 +73,7 @@ impl Panel {
 /// and its next peer on each axis.
 pub fn plan_svg(plan: &Plan, rank: Option<Rank>) -> String {
     let experts = outline::views(plan).filter(|view| view.name() == "ep");
-    let axes: Vec<&Axis> = outline::axes(plan).chain(experts).collect();
+    let axes: Vec<&Axis> = mesh::text::shown_axes(plan).chain(experts).collect();
     let focus = rank.unwrap_or(Rank(0));
     let peers = axes.iter().filter_map(|axis| {
         let next = (axis.index(focus).ok()?.0 + 1) % axis.size();

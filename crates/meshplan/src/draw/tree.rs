@@ -73,9 +73,7 @@ pub(super) fn svg(node: &Topology, load: &Load) -> String {
     };
     let mut cpu_links: Vec<_> = cpus.windows(2).map(|pair| link(pair[0], pair[1], false)).collect();
     if let Some(limit) = load.limit.filter(|limit| limit.kind() == LinkKind::Socket) {
-        let is_far = |&&cpu: &&usize| cpu != limit.part() && names(limit, &items[cpu].label);
-        let far = cpus.iter().find(is_far).map_or(limit.part(), |&cpu| cpu);
-        cpu_links.push(link(limit.part(), far, true));
+        cpu_links.push(link(limit.part(), limit.far_end().unwrap_or(limit.part()), true));
     }
     render(&Tree { width, height, items, cpu_links })
 }
@@ -83,7 +81,7 @@ pub(super) fn svg(node: &Topology, load: &Load) -> String {
 /// The parts in their own positions, then what hangs from the cards and GPUs.
 fn items(node: &Topology, load: &Load) -> Vec<Item> {
     let mut items: Vec<Item> = (0..node.parts().len()).map(|at| part(node, at, load)).collect();
-    items.extend(node.nics().iter().map(|nic| wire(nic, load)));
+    items.extend(node.nics().iter().enumerate().map(|(at, nic)| wire(nic, at, load)));
     let islands = node.islands();
     items.extend(node.gpus().iter().filter_map(|gpu| nvlinks(gpu, &islands, load)));
     let to_cpu = load.limit.filter(|limit| limit.kind() == LinkKind::GpuToCpu);
@@ -125,7 +123,7 @@ fn part(node: &Topology, at: usize, load: &Load) -> Item {
     }
 }
 
-fn wire(nic: &Nic, load: &Load) -> Item {
+fn wire(nic: &Nic, at: usize, load: &Load) -> Item {
     let is_idle = !load.nics.is_empty() && !load.nics.contains(&nic.dev());
     let label = named(format!("NIC {}", nic.dev()), nic.name());
     Item {
@@ -135,7 +133,7 @@ fn wire(nic: &Nic, load: &Load) -> Item {
         detail: legible(nic.name()),
         is_idle,
         is_bottleneck: load.is_limited_by(nic.part(), &[LinkKind::Wire])
-            && load.limit.is_some_and(|limit| names(limit, &format!("NIC {}", nic.dev()))),
+            && load.limit.is_some_and(|limit| limit.far_end() == Some(at)),
         parent: Some(nic.part()),
         ..Item::default()
     }
@@ -156,12 +154,6 @@ fn nvlinks(gpu: &Gpu, islands: &[Vec<u32>], load: &Load) -> Option<Item> {
         parent: Some(gpu.part()),
         ..Item::default()
     })
-}
-
-/// A limit points at one part. Only its words tell which port of a card, or which other CPU, it means.
-fn names(limit: &Limit, name: &str) -> bool {
-    let words = limit.to_string();
-    [' ', ','].iter().any(|end| words.contains(&format!("{name}{end}")))
 }
 
 fn named(noun: String, name: &str) -> String {

@@ -34,14 +34,15 @@ impl Job {
         if self.file.cluster.island_of_device.is_some() {
             return Err(exclusive("topology", "island_of_device"));
         }
-        match builder.stated("devices_per_node").filter(|&stated| stated != node.devices()) {
+        match builder.stated("devices_per_node").filter(|&stated| stated != node.devices_per_node())
+        {
             None => Ok(node.describe(builder)),
             Some(stated) => Err(Problem::at(
                 "devices_per_node",
                 format!(
                     "`devices_per_node = {stated}` differs from the {} devices of the topology; remove it, \
                      or set `ranks_per_node` to use only some",
-                    node.devices()
+                    node.devices_per_node()
                 ),
             )),
         }
@@ -52,7 +53,7 @@ impl Job {
         let stated = &self.file.cluster.island_of_device;
         let node = if stated.is_some() || self.is_saved_plan() { None } else { self.node()? };
         let is_split =
-            |node: &Topology| (2..node.devices() as usize).contains(&node.islands().len());
+            |node: &Topology| (2..node.devices_per_node() as usize).contains(&node.islands().len());
         if cluster.island_of_device().is_some() || (stated.is_none() && !node.is_some_and(is_split))
         {
             return Ok(cluster.clone());

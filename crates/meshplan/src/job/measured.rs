@@ -1,7 +1,5 @@
 //! Bandwidths that were measured: by `meshplan check`, or by nccl-tests.
 
-use std::collections::BTreeSet;
-
 use cost::{Collective, Measurement};
 use mesh::{Cluster, text::quoted};
 use serde::Deserialize;
@@ -44,7 +42,7 @@ fn from_tables(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String
     let read = evidence.read("line", text.as_bytes());
     read.map_err(|error| error.to_string().replacen("line:", "line ", 1))?;
     let mut found = Vec::new();
-    for table in evidence.measurements() {
+    for table in evidence.benchmarks() {
         let collective = match table.collective.as_deref() {
             Some("all_reduce") => Collective::AllReduce,
             // A table that names nothing and reduces nothing is an all-gather, or rated like one.
@@ -56,21 +54,23 @@ fn from_tables(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String
                 "its sizes are too small to show a bandwidth; run the test with -e 1G".to_owned()
             );
         }
-        let lines = table.source.line().unwrap_or(0) as usize;
-        let (ranks, nodes) = devices(text.lines().take(lines));
-        let fullest = cluster.ranks_on(0).len() as u32;
-        if ranks == 0 {
+        let Some((ranks, nodes)) = table.ranks().zip(table.nodes()) else {
             return Err(
                 "it does not say which ranks ran; give output that has the lines under \"# Using devices\", or state `network_gbps` instead"
                     .to_owned(),
             );
-        } else if nodes > 1 && ranks / nodes < fullest {
+        };
+        let fullest = cluster.ranks_on(0).len() as u32;
+        if nodes > 1 && ranks / nodes < fullest {
             return Err(format!(
                 "it ran {ranks} ranks on {nodes} nodes, and so may have left NICs idle; run it with {fullest} on each node, as the job does"
             ));
         }
-        let domains =
-            if nodes == 1 { 1 } else { (nodes * fullest).div_ceil(domain_ranks(cluster)) };
+        let domains = if nodes == 1 {
+            1
+        } else {
+            nodes.saturating_mul(fullest).div_ceil(domain_ranks(cluster))
+        };
         found.push(Measurement::new(collective, ranks, domains, table.busbw_gb_s));
     }
     if found.is_empty() {
@@ -79,19 +79,6 @@ fn from_tables(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String
         );
     }
     Ok(found)
-}
-
-/// The ranks and the nodes in the last list of devices.
-fn devices<'a>(lines: impl Iterator<Item = &'a str>) -> (u32, u32) {
-    let mut hosts = Vec::new();
-    for line in lines {
-        if line.contains("Using devices") {
-            hosts.clear();
-        } else if line.contains(" Rank ") && line.contains(" Pid ") {
-            hosts.extend(line.split_whitespace().skip_while(|&word| word != "on").nth(1));
-        }
-    }
-    (hosts.len() as u32, hosts.into_iter().collect::<BTreeSet<_>>().len() as u32)
 }
 
 /// The ranks of the first NVLink domain.

@@ -11,6 +11,7 @@ mod overrides;
 mod save;
 mod schema;
 mod source;
+mod table;
 mod values;
 mod work;
 

@@ -8,14 +8,18 @@ use serde_with::skip_serializing_none;
 
 use super::{
     Problem,
+    table::tables,
     values::{Count, Hosts, Id, Paths, Scalar, ShardSize, Version},
     work::{ModelTable, TrainingTable},
 };
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a job with format, cluster and mesh")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct JobFile {
+    /// For editors. It is not saved, since it may be a path from another folder.
+    #[serde(rename = "$schema", skip_serializing)]
+    pub _schema: Option<String>,
     pub format: Version,
     pub fingerprint: Option<String>,
     #[serde(default)]
@@ -29,7 +33,7 @@ pub(super) struct JobFile {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ClusterTable {
     pub world: Option<Count>,
     pub nodes: Option<Count>,
@@ -54,7 +58,7 @@ pub(super) struct ClusterTable {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct MeshTable {
     pub strategy: Option<String>,
     pub pp: Option<Count>,
@@ -74,37 +78,48 @@ pub(super) struct MeshTable {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table with name and size")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct AxisEntry {
     pub name: String,
     pub size: Option<Count>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table with name and axes")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ViewEntry {
     pub name: String,
     pub axes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table with label and axis")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct DedicatedEntry {
     pub label: String,
     pub axis: String,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ShardingTable {
     pub rules: Vec<RuleEntry>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table with logical and axes")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct RuleEntry {
     pub logical: String,
     pub axes: Vec<String>,
+}
+
+tables! {
+    JobFile: "a job with format, cluster and mesh",
+    ClusterTable: "a table",
+    MeshTable: "a table",
+    AxisEntry: "a table with name and size",
+    ViewEntry: "a table with name and axes",
+    DedicatedEntry: "a table with label and axis",
+    ShardingTable: "a table",
+    RuleEntry: "a table with logical and axes",
 }
 
 pub(super) fn exclusive(first: &'static str, second: &'static str) -> Problem {

@@ -13,13 +13,14 @@ use serde_with::skip_serializing_none;
 use super::{
     Problem,
     schema::{exclusive, with_counts},
+    table::tables,
     values::{Count, Scalar},
 };
 use crate::io;
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ModelTable {
     preset: Option<String>,
     pub config: Option<PathBuf>,
@@ -39,7 +40,7 @@ pub(super) struct ModelTable {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = "a table")]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct TrainingTable {
     seq_len: Option<Count>,
     pub micro_batch: Option<Count>,
@@ -57,6 +58,11 @@ pub(super) struct TrainingTable {
     reshard_after_forward: Option<Scalar>,
     grad_sync: Option<String>,
     overlap_tp: Option<bool>,
+}
+
+tables! {
+    ModelTable: "a table",
+    TrainingTable: "a table",
 }
 
 /// Calls `set` if the value is given.

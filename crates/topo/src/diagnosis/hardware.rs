@@ -222,7 +222,7 @@ fn nodes_differ(case: &Case) -> Option<Finding> {
         let real = || node.real_nics();
         let links = node.parts.iter().filter_map(|part| part.uplink_gb_s());
         [
-            ("GPUs", f64::from(node.devices())),
+            ("GPUs", f64::from(node.devices_per_node())),
             ("NVLinks", node.gpus.iter().map(|gpu| f64::from(gpu.nvlinks())).sum()),
             ("NICs", real().count() as f64),
             ("NICs with GPUDirect", real().filter(|nic| nic.gpudirect).count() as f64),

@@ -29,8 +29,8 @@ fn in_use(node: &Topology) -> BTreeSet<usize> {
     ends.flat_map(|end| node.ancestry(end)).filter(on_pci).collect()
 }
 
-/// The line rate of all of a card's ports.
-fn line_rate(node: &Topology, card: usize) -> f64 {
+/// The line rate of those of a card's ports that report one.
+fn reported_rate(node: &Topology, card: usize) -> f64 {
     let ports = node.nics.iter().filter(|nic| nic.part == card);
     let wires: BTreeMap<_, _> = ports.map(|nic| (nic.wire(), nic.gb_s.unwrap_or(0.0))).collect();
     wires.values().sum()
@@ -45,7 +45,7 @@ fn due(node: &Topology, in_use: &BTreeSet<usize>, part: usize) -> f64 {
     };
     let fastest = |rates: &mut dyn Iterator<Item = f64>| rates.fold(0.0, f64::max);
     match node.parts[part].kind {
-        PartKind::Card => line_rate(node, part),
+        PartKind::Card => reported_rate(node, part),
         PartKind::Gpu => fastest(&mut node.gpus.iter().map(|gpu| full_width(&gpu.part))),
         _ => {
             let below = in_use.iter().filter(|&&child| node.parts[child].parent == Some(part));

@@ -31,6 +31,7 @@ pub struct Diagnosis {
     paths: Option<Paths>,
     predicted: Option<Rings>,
     observed: Option<Recorded>,
+    observed_rings: Option<Rings>,
     /// The rings of a communicator within a node, whatever the job spans.
     observed_within: Option<Recorded>,
     remedies: Vec<Remedy>,
@@ -49,9 +50,7 @@ impl Evidence {
         settings: &Settings,
         nodes: Option<u32>,
     ) -> Result<Diagnosis, TopoError> {
-        if nodes == Some(0) {
-            return Err(TopoError::setting("the number of nodes", "0", "1 or more"));
-        }
+        nodes.map(crate::rings::check_nodes).transpose()?;
         let (hardware, given) = (self.topology(), (settings, nodes));
         let settings = settings.over(&self.found_settings(hardware.as_ref()));
         let mut diagnosis = Diagnosis {
@@ -62,6 +61,7 @@ impl Evidence {
             settings,
             predicted: None,
             observed: None,
+            observed_rings: None,
             observed_within: self.run.rings[0].clone(),
             remedies: Vec::new(),
             findings: Vec::new(),
@@ -70,9 +70,11 @@ impl Evidence {
         diagnosis.predicted = diagnosis
             .node
             .as_ref()
-            .and_then(|node| node.rings(&diagnosis.settings, diagnosis.nodes()));
-        diagnosis.observed =
-            self.run.rings.iter().flatten().find(|rings| diagnosis.could_have(rings)).cloned();
+            .and_then(|node| node.rings(&diagnosis.settings, diagnosis.nodes()).ok()?);
+        // A log that is cut after a `Pattern` line records rings with no GPUs and no NICs.
+        let possible = self.run.rings.iter().flatten().filter(|rings| diagnosis.could_have(rings));
+        diagnosis.observed = possible.min_by_key(|rings| rings.gpus == 0).cloned();
+        diagnosis.observed_rings = diagnosis.observed.as_ref().map(Recorded::rings);
         diagnosis.remedies = remedies::ranked(&diagnosis);
 
         let case = Case { evidence: self, diagnosis: &diagnosis };
@@ -114,8 +116,9 @@ impl Evidence {
         if let Some(nodes) = &run.nodes {
             return Some(nodes.value);
         }
-        let ranks = self.measurements.iter().map(|table| table.devices.ranks).max().unwrap_or(0);
-        let by_ranks = node.and_then(|node| ranks.checked_div(node.devices())).unwrap_or(0);
+        let ranks = self.benchmarks.iter().map(|table| table.devices.ranks).max().unwrap_or(0);
+        let by_ranks =
+            node.and_then(|node| ranks.checked_div(node.devices_per_node())).unwrap_or(0);
         let hosts = run.hosts.iter().filter(|host| !host.name.is_empty()).count() as u32;
         let networked = run.rings[1].is_some() || !run.nics_connected.is_empty();
         let least = if networked {
@@ -128,8 +131,8 @@ impl Evidence {
 }
 
 impl Diagnosis {
-    /// The version of NCCL that was given or found. Without one, [today's](NcclVersion::NEWEST)
-    /// rules were applied.
+    /// The version of NCCL that was given or found. Without one, the rules of
+    /// [`NcclVersion::NEWEST`] were applied.
     pub fn nccl(&self) -> Option<NcclVersion> {
         self.settings.nccl
     }
@@ -158,8 +161,13 @@ impl Diagnosis {
     }
 
     /// The rings of the whole job: those that NCCL recorded, else the predicted ones.
-    pub fn rings(&self) -> Option<Rings> {
-        self.observed.as_ref().map(Recorded::rings).or_else(|| self.predicted.clone())
+    pub fn rings(&self) -> Option<&Rings> {
+        self.observed().or(self.predicted())
+    }
+
+    /// The rings that NCCL recorded for the whole job.
+    pub fn observed(&self) -> Option<&Rings> {
+        self.observed_rings.as_ref()
     }
 
     /// The model's rings for the whole job, whatever NCCL recorded.
@@ -173,14 +181,14 @@ impl Diagnosis {
         let node = self.node.as_ref()?;
         let fills_node = cluster.ranks_on(0).len() == node.gpus.len();
         if fills_node && axis.size() == cluster.world() && cluster.nodes() == self.nodes() {
-            return self.rings();
+            return self.rings().cloned();
         }
         let is_this_axis = |rings: &&Recorded| {
             [rings.gpus, node.gpus.len()] == [axis.size() as usize; 2]
                 && cluster.scope(axis) == Scope::IntraNode
         };
         let observed = self.observed_within.as_ref().filter(is_this_axis).map(Recorded::rings);
-        observed.or_else(|| node.axis_rings(&self.settings, cluster, axis))
+        observed.or_else(|| node.axis_rings(&self.settings, cluster, axis).ok()?)
     }
 
     /// The changes that would raise the job's ring bandwidth, best first.

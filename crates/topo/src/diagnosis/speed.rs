@@ -6,7 +6,7 @@ use mesh::{
 };
 
 use super::{Case, Findings, finding};
-use crate::{Gpu, Measurement, words::figure};
+use crate::{Benchmark, Gpu, words::figure};
 
 /// Smaller collectives measure latency, not bandwidth.
 const LARGE_BYTES: u64 = 64 << 20;
@@ -36,7 +36,7 @@ fn wrong_results(case: &Case) -> Option<Finding> {
 }
 
 pub(super) fn too_small(case: &Case) -> Option<String> {
-    let largest = case.evidence.measurements.iter().map(|table| table.largest_bytes).max()?;
+    let largest = case.evidence.benchmarks.iter().map(|table| table.largest_bytes).max()?;
     (largest < LARGE_BYTES).then(|| {
         format!("the bandwidth that the benchmark could reach, as it stops at {largest} bytes; run it to 1 GiB")
     })
@@ -51,7 +51,7 @@ struct Yardstick {
     sure: bool,
 }
 
-fn yardstick(case: &Case, table: &Measurement) -> Option<Yardstick> {
+fn yardstick(case: &Case, table: &Benchmark) -> Option<Yardstick> {
     let devices = &table.devices;
     if devices.ranks == 1 {
         return None;
@@ -87,7 +87,9 @@ fn yardstick(case: &Case, table: &Measurement) -> Option<Yardstick> {
 
 /// The rings of a benchmark with `ranks` on each node, which may be another job than the one diagnosed.
 fn ring_gb_s(case: &Case, nodes: u32, ranks: Option<u32>) -> Option<f64> {
-    let gpus = case.rated_node().map(|node| node.gpus.len());
+    let recorded =
+        case.diagnosis.observed.as_ref().map(|rings| rings.gpus).filter(|&gpus| gpus > 0);
+    let gpus = case.rated_node().map(|node| node.gpus.len()).or(recorded);
     let ranks = ranks.map(|ranks| ranks as usize);
     if (nodes > 1) == (case.diagnosis.nodes() > 1)
         && ranks.zip(gpus).is_none_or(|(ranks, gpus)| ranks == gpus)
@@ -102,10 +104,9 @@ fn ring_gb_s(case: &Case, nodes: u32, ranks: Option<u32>) -> Option<f64> {
 }
 
 fn slow_benchmark(case: &Case) -> Option<Finding> {
-    let tables =
-        case.evidence.measurements.iter().filter(|table| table.largest_bytes >= LARGE_BYTES);
+    let tables = case.evidence.benchmarks.iter().filter(|table| table.largest_bytes >= LARGE_BYTES);
     let judged = tables.filter_map(|table| Some((table, yardstick(case, table)?)));
-    let share = |(table, yardstick): &(&Measurement, Yardstick)| table.busbw_gb_s / yardstick.least;
+    let share = |(table, yardstick): &(&Benchmark, Yardstick)| table.busbw_gb_s / yardstick.least;
     let (table, yardstick) =
         judged.filter(|judged| share(judged) < 1.0).min_by(|a, b| share(a).total_cmp(&share(b)))?;
     let message = format!(

@@ -4,7 +4,10 @@
 mod nvml;
 mod sysfs;
 
-use std::{env, fs, path::PathBuf};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use crate::{Evidence, FileKind, Settings, Source, settings::VISIBLE_DEVICES, words::commas};
 
@@ -27,16 +30,39 @@ impl Evidence {
         let gpus = nvml::gpus();
         #[cfg(not(feature = "nvml"))]
         let gpus = Vec::new();
-        let at = Source::new("this machine");
-        let mut evidence = Self::default();
-        evidence.topologies.extend(sysfs::read("/".as_ref(), &gpus, &at));
-        evidence.files.push((at, vec![FileKind::Machine]));
-
-        let mut settings = Settings::from_env();
         let own = env::var_os("NCCL_CONF_FILE")
             .map(PathBuf::from)
             .or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
-        for path in own.into_iter().chain(["/etc/nccl.conf".into()]).filter(|path| path.is_file()) {
+        Self::machine("/".as_ref(), &gpus, Settings::from_env(), own)
+    }
+
+    /// For tests: the machine whose files are under `root`, with Hopper GPUs at these bus ids.
+    #[doc(hidden)]
+    pub fn made_up_machine(root: &Path, bus_ids: &[&str], settings: Settings) -> Self {
+        let gpu = |(dev, &bus_id): (u32, &&str)| DriverGpu {
+            dev,
+            bus_id: bus_id.to_owned(),
+            sm: 90,
+            is_geforce: false,
+            nvlinks: Vec::new(),
+        };
+        Self::machine(root, &Vec::from_iter((0..).zip(bus_ids).map(gpu)), settings, None)
+    }
+
+    fn machine(
+        root: &Path,
+        gpus: &[DriverGpu],
+        mut settings: Settings,
+        own: Option<PathBuf>,
+    ) -> Self {
+        let at = Source::new("this machine");
+        let mut evidence = Self::default();
+        evidence.topologies.extend(sysfs::read(root, gpus, &at));
+        evidence.files.push((at, vec![FileKind::Machine]));
+
+        for path in
+            own.into_iter().chain([root.join("etc/nccl.conf")]).filter(|path| path.is_file())
+        {
             let file = Source::new(&path.display().to_string());
             for (line, text) in (1..).zip(fs::read_to_string(&path).unwrap_or_default().lines()) {
                 if let Some((name, value)) = text.split_once('=') {
@@ -46,12 +72,9 @@ impl Evidence {
         }
         // CUDA stops reading the list at a device that it does not have.
         if let Some(mut devices) = settings.visible_devices().filter(|_| !gpus.is_empty()) {
-            devices.truncate(
-                devices
-                    .iter()
-                    .take_while(|&&dev| gpus.iter().any(|gpu: &DriverGpu| gpu.dev == dev))
-                    .count(),
-            );
+            let exists = |dev: &&u32| gpus.iter().any(|gpu| gpu.dev == **dev);
+            // An empty list would mean all of them. The diagnosis refuses the first one instead.
+            devices.truncate(devices.iter().take_while(exists).count().max(1));
             settings
                 .vars
                 .entry(VISIBLE_DEVICES.into())

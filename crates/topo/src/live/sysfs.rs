@@ -37,7 +37,7 @@ pub(super) fn read(root: &Path, gpus: &[DriverGpu], at: &Source) -> Option<Topol
             .device(&devices.join(&gpu.bus_id), PartKind::Gpu)
             .or_else(|| walker.loose(PartKind::Gpu, &gpu.bus_id))?;
         let mut added = Gpu::new(gpu.dev, part, at.clone());
-        (added.sm, added.gpudirect) = (Some(gpu.sm), !gpu.is_geforce);
+        (added.sm, added.sm_is_stated, added.gpudirect) = (Some(gpu.sm), true, !gpu.is_geforce);
         added.c2c_gb_s = (is_grace && gpu.sm >= 90).then_some(C2C_GB_S);
         walker.node.add_gpu(added).ok()?;
     }
@@ -54,7 +54,7 @@ pub(super) fn read(root: &Path, gpus: &[DriverGpu], at: &Source) -> Option<Topol
             gpu.nvlinks.iter().map(|far| Nvlink { peer: peer(far), count: 1 }).collect();
     }
     walker.nics();
-    (walker.node.devices() > 0).then_some(walker.node)
+    (walker.node.devices_per_node() > 0).then_some(walker.node)
 }
 
 fn text(folder: &Path, file: &str) -> String {
@@ -270,7 +270,7 @@ mod tests {
         };
         let node = read(machine().path(), &[gpu(0), gpu(1)], &Source::new("test")).unwrap();
         let paths = node.paths(&Settings::default()).unwrap();
-        let facts = |path: &crate::Path| (path.kind, path.gb_s, path.direct);
+        let facts = |path: &crate::DevicePath| (path.kind, path.gb_s, path.direct);
         assert_eq!(facts(&paths.gpu_gpu[0][1]), (PathType::Nvl, Some(240.0), Some(true)));
         assert_eq!(facts(&paths.nic_gpu[0][0]), (PathType::Pix, Some(24.0), Some(true)));
         assert_eq!(facts(&paths.nic_gpu[1][0]), (PathType::Pix, Some(12.0), Some(true)));
@@ -281,10 +281,21 @@ mod tests {
     }
 
     #[test]
+    fn a_list_of_devices_ends_at_one_that_is_not_there() {
+        let seen = |list| {
+            let settings = Settings::from_vars([("CUDA_VISIBLE_DEVICES", list)]);
+            let gpus = ["0000:03:00.0", "0000:04:00.0"];
+            let evidence = crate::Evidence::made_up_machine(machine().path(), &gpus, settings);
+            Some(evidence.diagnose(&Settings::default(), None).ok()?.topology()?.gpus.len())
+        };
+        assert_eq!([seen("1,9,0"), seen("9")], [Some(1), None]);
+    }
+
+    #[test]
     fn without_the_driver_it_is_partial_and_without_gpus_there_is_none() {
         let at = Source::new("test");
         let node = read(machine().path(), &[], &at).unwrap();
-        assert_eq!((node.devices(), node.gpus.len(), node.basis), (2, 0, Basis::Template));
+        assert_eq!((node.devices_per_node(), node.gpus.len(), node.basis), (2, 0, Basis::Template));
         assert_eq!(read(tempfile::tempdir().unwrap().path(), &[], &at), None);
     }
 }

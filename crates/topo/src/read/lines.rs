@@ -103,7 +103,7 @@ impl<'a> Lines<'a> {
 }
 
 /// A line without the escape sequences that colour it, or the no-break spaces of a web page.
-pub(super) fn plain(line: &[u8]) -> Cow<'_, [u8]> {
+pub(super) fn without_escapes(line: &[u8]) -> Cow<'_, [u8]> {
     if memchr::memchr2(0x1b, NO_BREAK_SPACE[0], line).is_none() {
         return Cow::Borrowed(line);
     }

@@ -12,7 +12,7 @@ mod xml;
 
 use std::io::{self, Read};
 
-use lines::{Line, Lines, MAX_LINE_BYTES, plain};
+use lines::{Line, Lines, MAX_LINE_BYTES, without_escapes};
 use memchr::memmem::Finder;
 use mesh::text::quoted;
 
@@ -64,7 +64,7 @@ struct Scanner<'a> {
 
 impl Scanner<'_> {
     fn line(&mut self, line: &Line) -> Result<(), TopoError> {
-        let bytes = plain(line.bytes);
+        let bytes = without_escapes(line.bytes);
         let at = || self.file.on_line(line.number);
         if self.first_words.is_none() && !bytes.trim_ascii().is_empty() {
             let words = String::from_utf8_lossy(&bytes[..bytes.len().min(400)]).trim().to_owned();

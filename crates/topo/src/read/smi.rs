@@ -206,9 +206,13 @@ impl Matrix {
             node.add_gpu(gpu)?;
         }
         for (dev, at) in (0..).zip(self.gpus..self.columns.len()) {
+            // Without the legend, a column is only numbered.
+            let is_label = |name: &&String| {
+                name.strip_prefix("NIC").is_some_and(|it| it.parse::<u32>().is_ok())
+            };
             let nic = Nic::new(
                 dev,
-                self.columns[at].clone(),
+                Some(&self.columns[at]).filter(|name| !is_label(name)).cloned().unwrap_or_default(),
                 parts[at],
                 node.parts[parts[at]].at.clone(),
             );

@@ -106,6 +106,7 @@ impl<'a> Reader<'a> {
             );
         }
         gpu.sm = Some(element.required("sm", element.integer("sm")?)?);
+        gpu.sm_is_stated = true;
         gpu.gpudirect = element.integer::<i32>("gdr")?.unwrap_or(0) > 0;
         for c2c in element.named("c2c") {
             let number = |name| c2c.required(name, c2c.integer::<u32>(name)?).map(f64::from);

@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 
 use memchr::memmem::Finder;
 
-use crate::{Evidence, Source, TopoError, source::Seen, words::plain};
+use crate::{Evidence, Source, TopoError, run::MAX_HOSTS, source::Seen, words::plain};
 
 /// Later tables are checked for wrong results, and otherwise passed over.
 const MAX_TABLES: usize = 256;
-const MAX_HOSTS: usize = 16_384;
 /// Rows are looked for in this many lines after a header, a row or the start of the file. Beyond
 /// that, a long log is not split into words.
 const PATIENCE: u32 = 2000;
@@ -17,7 +16,7 @@ const LONGEST_ROW: usize = 512;
 /// One table of a benchmark.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Measurement {
+pub struct Benchmark {
     /// Such as `all_reduce`, if the table names it or its figures betray it.
     pub collective: Option<String>,
     /// The best bus bandwidth in GB/s.
@@ -28,6 +27,18 @@ pub struct Measurement {
     pub source: Source,
     pub(crate) largest_bytes: u64,
     pub(crate) devices: Devices,
+}
+
+impl Benchmark {
+    /// How many ranks ran, if the table tells.
+    pub fn ranks(&self) -> Option<u32> {
+        Some(self.devices.ranks).filter(|&ranks| ranks > 0)
+    }
+
+    /// How many nodes they ran on, if the table lists its devices.
+    pub fn nodes(&self) -> Option<u32> {
+        Some(self.devices.hosts).filter(|&nodes| nodes > 0)
+    }
 }
 
 /// What the list above a table says.
@@ -63,8 +74,8 @@ pub(super) struct Reader {
     header: Option<u64>,
     /// The start of a row that a line of the log broke into.
     broken: Option<(String, u64)>,
-    open: Option<Measurement>,
-    done: Vec<Measurement>,
+    open: Option<Benchmark>,
+    done: Vec<Benchmark>,
     wrong: Option<Seen<String>>,
     version: Option<Seen<String>>,
 }
@@ -257,7 +268,7 @@ impl Reader {
 
     fn add(&mut self, bytes: u64, busbw_gb_s: f64, guess: Option<&str>, line: u64) {
         let source = self.file.on_line(line);
-        let table = self.open.get_or_insert_with(|| Measurement {
+        let table = self.open.get_or_insert_with(|| Benchmark {
             collective: self.collective.take(),
             busbw_gb_s,
             bytes,
@@ -293,7 +304,7 @@ impl Reader {
         if let Some(Seen { value, at }) = self.version {
             evidence.run.note_version(&value, || None, || at.clone());
         }
-        evidence.measurements.extend(self.done);
+        evidence.benchmarks.extend(self.done);
         found
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use mesh::{Axis, Cluster};
 
 use super::{Filled, Model, Rings, add};
-use crate::{Gpu, Settings, Topology, topology::Peer};
+use crate::{Gpu, Settings, TopoError, Topology, topology::Peer};
 
 impl Topology {
     /// The rings of the slowest group of `axis` on the cluster's first node, while all its groups
@@ -14,51 +14,67 @@ impl Topology {
     ///
     /// `None` as for [`rings`](Self::rings), for an axis of size 1, and if the node has more ranks
     /// than visible GPUs.
-    pub fn axis_rings(&self, settings: &Settings, cluster: &Cluster, axis: &Axis) -> Option<Rings> {
-        let node = self.under(settings).ok().filter(|node| node.has_speeds() && axis.size() > 1)?;
-        let local: Vec<_> = cluster.ranks_on(0).take(node.gpus.len() + 1).collect();
-        let gpus = node.gpus.get(..local.len())?;
-        let colours: Vec<_> = local.iter().map(|&rank| Some(axis.split(rank)?.colour)).collect();
-        let group_of = |colour: &u32| -> Vec<&Gpu> {
-            let members = gpus.iter().zip(&colours).filter(|(_, own)| **own == Some(*colour));
-            members.map(|(gpu, _)| gpu).collect()
-        };
-        let groups: Vec<_> =
-            colours.iter().flatten().collect::<BTreeSet<_>>().into_iter().map(group_of).collect();
-
-        let switched = gpus.iter().all(|gpu| gpu.nvlinks_to(Peer::Switch) > 0);
-        if switched && cluster.scope(axis) == mesh::Scope::IntraDomain {
-            // The switches of a domain join GPUs of different nodes as they join those of one.
-            return self.rings(settings, 1);
-        }
-        let models = [false, true].map(|spans_nodes| Model::new(&node, settings, spans_nodes));
-        let model_of = |group: &[&Gpu]| &models[usize::from(group.len() < axis.size() as usize)];
-        if let [group] = &groups[..] {
-            return model_of(group).rings(group);
-        }
-        let capacity = &models[0].capacity;
-        let (mut load, mut all) = (vec![0.0; capacity.len()], Vec::new());
-        for group in &groups {
-            let filled = model_of(group).fill_within(group, capacity, &load)?;
-            add(&mut load, &filled.load);
-            all.push((group, filled));
-        }
-        // Each communicator plans as if it were alone, so an overbooked link slows all that use it.
-        let overbooking = |filled: &Filled| {
-            let lanes = (0..load.len()).filter(|&lane| filled.load[lane] > 1e-6);
-            lanes.map(|lane| load[lane] / capacity[lane]).fold(1.0, f64::max)
-        };
-        let shared = |filled: &Filled| filled.gb_s() / overbooking(filled);
-        let nics = all.iter().flat_map(|(_, filled)| filled.nics.clone()).collect();
-        let (group, slowest) =
-            all.into_iter().min_by(|a, b| shared(&a.1).total_cmp(&shared(&b.1)))?;
-        let (model, gb_s) = (model_of(group), shared(&slowest));
-        let limit = if overbooking(&slowest) > 1.001 {
-            let own = |(load, own): (&f64, &f64)| if *own > 1e-6 { *load } else { 0.0 };
-            model.fullest(&load.iter().zip(&slowest.load).map(own).collect::<Vec<_>>(), |_| true)
-        } else {
-            model.limit(group, &slowest)
-        };
-        Some(model.report(&Filled { nics, ..slowest }, gb_s, limit))
+    ///
+    /// # Errors
+    /// As [`under`](Self::under).
+    pub fn axis_rings(
+        &self,
+        settings: &Settings,
+        cluster: &Cluster,
+        axis: &Axis,
+    ) -> Result<Option<Rings>, TopoError> {
+        let node = Some(self.under(settings)?).filter(|node| node.has_speeds() && axis.size() > 1);
+        Ok(node.and_then(|node| slowest_group(&node, settings, cluster, axis)))
     }
+}
+
+fn slowest_group(
+    node: &Topology,
+    settings: &Settings,
+    cluster: &Cluster,
+    axis: &Axis,
+) -> Option<Rings> {
+    let local: Vec<_> = cluster.ranks_on(0).take(node.gpus.len() + 1).collect();
+    let gpus = node.gpus.get(..local.len())?;
+    let colours: Vec<_> = local.iter().map(|&rank| Some(axis.split(rank)?.colour)).collect();
+    let group_of = |colour: &u32| -> Vec<&Gpu> {
+        let members = gpus.iter().zip(&colours).filter(|(_, own)| **own == Some(*colour));
+        members.map(|(gpu, _)| gpu).collect()
+    };
+    let groups: Vec<_> =
+        colours.iter().flatten().collect::<BTreeSet<_>>().into_iter().map(group_of).collect();
+
+    let switched = gpus.iter().all(|gpu| gpu.nvlinks_to(Peer::Switch) > 0);
+    if switched && cluster.scope(axis) == mesh::Scope::IntraDomain {
+        // The switches of a domain join GPUs of different nodes as they join those of one.
+        return node.predict(settings, 1, |model, gpus| model.rings(gpus));
+    }
+    let models = [false, true].map(|spans_nodes| Model::new(node, settings, spans_nodes));
+    let model_of = |group: &[&Gpu]| &models[usize::from(group.len() < axis.size() as usize)];
+    if let [group] = &groups[..] {
+        return model_of(group).rings(group);
+    }
+    let capacity = &models[0].capacity;
+    let (mut load, mut all) = (vec![0.0; capacity.len()], Vec::new());
+    for group in &groups {
+        let filled = model_of(group).fill_within(group, capacity, &load)?;
+        add(&mut load, &filled.load);
+        all.push((group, filled));
+    }
+    // Each communicator plans as if it were alone, so an overbooked link slows all that use it.
+    let overbooking = |filled: &Filled| {
+        let lanes = (0..load.len()).filter(|&lane| filled.load[lane] > 1e-6);
+        lanes.map(|lane| load[lane] / capacity[lane]).fold(1.0, f64::max)
+    };
+    let shared = |filled: &Filled| filled.gb_s() / overbooking(filled);
+    let nics = all.iter().flat_map(|(_, filled)| filled.nics.clone()).collect();
+    let (group, slowest) = all.into_iter().min_by(|a, b| shared(&a.1).total_cmp(&shared(&b.1)))?;
+    let (model, gb_s) = (model_of(group), shared(&slowest));
+    let limit = if overbooking(&slowest) > 1.001 {
+        let own = |(load, own): (&f64, &f64)| if *own > 1e-6 { *load } else { 0.0 };
+        model.fullest(&load.iter().zip(&slowest.load).map(own).collect::<Vec<_>>(), |_| true)
+    } else {
+        model.limit(group, &slowest)
+    };
+    Some(model.report(&Filled { nics, ..slowest }, gb_s, limit))
 }

@@ -10,6 +10,7 @@ use crate::{Gpu, LinkKind, Source, fabric::Link, topology::UNLIMITED, words::fig
 pub struct Limit {
     kind: LinkKind,
     part: usize,
+    far_end: Option<usize>,
     gb_s: f64,
     alike: u32,
     name: String,
@@ -26,6 +27,12 @@ impl Limit {
     /// card or GPU whose link it is, or the first of two CPUs.
     pub fn part(&self) -> usize {
         self.part
+    }
+
+    /// For `meshplan::draw`: the part at its other end, or for a wire the position of its NIC.
+    #[doc(hidden)]
+    pub fn far_end(&self) -> Option<usize> {
+        self.far_end
     }
 
     /// Its capacity in GB/s, each way.
@@ -91,7 +98,15 @@ impl Model<'_> {
         };
         let (name, at) = self.describe(link);
         let alike = loaded.iter().filter(is_alike).count() as u32 - 1;
-        Some(Limit { kind: link.kind, part: link.part, gb_s: link.gb_s, alike, name, at })
+        Some(Limit {
+            kind: link.kind,
+            part: link.part,
+            far_end: link.other,
+            gb_s: link.gb_s,
+            alike,
+            name,
+            at,
+        })
     }
 
     fn describe(&self, link: &Link) -> (String, Source) {

@@ -9,7 +9,7 @@ use ladder::FALLBACK_GB_S;
 pub use limit::Limit;
 use pack::{Board, Packing, Reach};
 
-use crate::{Gpu, PathType, Settings, Source, Topology, fabric::Fabric, paths::Routes};
+use crate::{Gpu, PathType, Settings, Source, TopoError, Topology, fabric::Fabric, paths::Routes};
 
 /// Through the CPUs, more and slower rings must bring this much more to win. There NCCL stops
 /// searching short of the best packing, and small gains are the ones that it misses.
@@ -61,25 +61,39 @@ impl Topology {
     /// The rings of a communicator that has all visible GPUs on each of `nodes` such nodes.
     ///
     /// `None` where they cannot be told: the file gives no link speeds, a lone GPU needs no ring,
-    /// several nodes have no NIC, or [`under`](Self::under) refuses the settings.
-    pub fn rings(&self, settings: &Settings, nodes: u32) -> Option<Rings> {
-        self.predict(settings, nodes, |model, gpus| model.rings(gpus))
+    /// or several nodes have no NIC.
+    ///
+    /// # Errors
+    /// [`TopoError::BadSetting`] for no nodes at all, or as [`under`](Self::under).
+    pub fn rings(&self, settings: &Settings, nodes: u32) -> Result<Option<Rings>, TopoError> {
+        check_nodes(nodes)?;
+        Ok(self.under(settings)?.predict(settings, nodes, |model, gpus| model.rings(gpus)))
     }
 
     /// Only the total of [`rings`](Self::rings), which takes less time.
     pub(crate) fn ring_gb_s(&self, settings: &Settings, nodes: u32) -> Option<f64> {
-        self.predict(settings, nodes, |model, gpus| model.fill(gpus).map(|filled| filled.gb_s()))
+        self.under(settings)
+            .ok()?
+            .predict(settings, nodes, |model, gpus| model.fill(gpus).map(|filled| filled.gb_s()))
     }
 
+    /// On a node that is already [`under`](Self::under) the settings.
     fn predict<T>(
         &self,
         settings: &Settings,
         nodes: u32,
         ask: impl FnOnce(&Model, &[&Gpu]) -> Option<T>,
     ) -> Option<T> {
-        let node = self.under(settings).ok().filter(Self::has_speeds)?;
-        let model = Model::new(&node, settings, nodes > 1);
-        ask(&model, &node.gpus.iter().collect::<Vec<_>>())
+        let model = self.has_speeds().then(|| Model::new(self, settings, nodes > 1))?;
+        ask(&model, &self.gpus.iter().collect::<Vec<_>>())
+    }
+}
+
+pub(crate) fn check_nodes(nodes: u32) -> Result<(), TopoError> {
+    if nodes == 0 {
+        Err(TopoError::setting("the number of nodes", "0", "1 or more"))
+    } else {
+        Ok(())
     }
 }
 

@@ -20,7 +20,8 @@ pub(crate) const MAX_NICS: usize = 256;
 /// The most entries in a node's PCI tree.
 pub(crate) const MAX_PARTS: usize = 4096;
 
-/// One node's CPUs, PCI switches, GPUs, NICs and NVLinks.
+/// One node's CPUs, PCI switches, GPUs, NICs and NVLinks. Two are equal only if they were also read
+/// from the same places.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Topology {
     pub(crate) basis: Basis,
@@ -87,12 +88,12 @@ impl Topology {
     }
 
     fn found_in(evidence: Evidence, name: &str) -> Result<Self, TopoError> {
-        let topology = evidence.topology().filter(|topology| topology.devices() > 0);
+        let topology = evidence.topology().filter(|topology| topology.devices_per_node() > 0);
         topology.ok_or_else(|| TopoError::NoGpus { file: words::plain(name) })
     }
 
     /// How many GPUs the node has. For a vendor's partial file, how many slots are of a GPU's class.
-    pub fn devices(&self) -> u32 {
+    pub fn devices_per_node(&self) -> u32 {
         match self.basis {
             Basis::Template => self.parts_of(PartKind::Gpu).count() as u32,
             _ => self.gpus.len() as u32,
@@ -101,7 +102,7 @@ impl Topology {
 
     /// Gives `cluster` this node's devices and NVLink islands.
     pub fn describe(&self, cluster: ClusterBuilder) -> ClusterBuilder {
-        let cluster = cluster.devices_per_node(self.devices());
+        let cluster = cluster.devices_per_node(self.devices_per_node());
         if self.gpus.is_empty() { cluster } else { cluster.island_of_device(self.island_of_gpu()) }
     }
 

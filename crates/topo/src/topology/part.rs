@@ -157,6 +157,8 @@ pub struct Gpu {
     pub(crate) dev: u32,
     pub(crate) part: usize,
     pub(crate) sm: Option<u32>,
+    /// Otherwise it is the oldest that explains the NVLinks.
+    pub(crate) sm_is_stated: bool,
     pub(crate) gpudirect: bool,
     pub(crate) nvlinks: Vec<Nvlink>,
     pub(crate) c2c_gb_s: Option<f64>,
@@ -193,7 +195,16 @@ pub(crate) fn nvlink_gb_s(sm: u32, nccl: NcclVersion) -> f64 {
 
 impl Gpu {
     pub(crate) fn new(dev: u32, part: usize, at: Source) -> Self {
-        Self { dev, part, sm: None, gpudirect: true, nvlinks: Vec::new(), c2c_gb_s: None, at }
+        Self {
+            dev,
+            part,
+            sm: None,
+            sm_is_stated: false,
+            gpudirect: true,
+            nvlinks: Vec::new(),
+            c2c_gb_s: None,
+            at,
+        }
     }
 
     /// Its number among the node's GPUs, as `nvidia-smi` counts them.
@@ -206,9 +217,9 @@ impl Gpu {
         self.part
     }
 
-    /// Its compute capability, such as 90, if known.
+    /// Its compute capability, such as 90, if the file states it.
     pub fn sm(&self) -> Option<u32> {
-        self.sm
+        self.sm.filter(|_| self.sm_is_stated)
     }
 
     /// How many NVLinks it has.

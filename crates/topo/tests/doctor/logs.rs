@@ -69,7 +69,7 @@ fn a_log_alone_gives_the_tree_and_the_rings_under_any_prefix() {
         let (node, rings) = (diagnosis.topology().unwrap(), diagnosis.rings().unwrap());
         let gpus: Vec<_> =
             node.gpus().iter().map(|gpu| (gpu.dev(), gpu.sm(), gpu.nvlinks())).collect();
-        assert_eq!(gpus, [(1, Some(90), 18), (0, Some(90), 18)]);
+        assert_eq!(gpus, [(1, None, 18), (0, None, 18)]);
         assert_eq!((diagnosis.nodes(), diagnosis.nccl()), (3, "2.23.4".parse().ok()));
         assert_eq!(
             (rings.gb_s(), rings.nics(), rings.observed().is_some()),
@@ -189,7 +189,7 @@ fn the_order_of_devices_comes_from_the_log() {
     finds(&diagnose(&[&log], "", None), Warning, "nvls-rank-order", &["2,3,0,1", "[a:9]"]);
     let with_topology = diagnose(&[&log, &eight_gpus()], "", None);
     finds(&with_topology, Error, "nvls-rank-order", &["the order 2,3,0,1"]);
-    assert_eq!(with_topology.topology().unwrap().devices(), 4);
+    assert_eq!(with_topology.topology().unwrap().devices_per_node(), 4);
 
     let head = said("b", 100, "NVLS comm 0x10 headRank 2 nHeads 4 buffSize 1048576");
     finds(
@@ -200,4 +200,30 @@ fn the_order_of_devices_comes_from_the_log() {
     );
     let unable = log + &said("b", 100, "NVLS multicast support is not available on dev 0");
     assert_eq!(diagnose(&[&unable], "", None).findings(), []);
+}
+
+#[test]
+fn a_cut_search_does_not_replace_a_whole_one() {
+    let pattern = SEARCH.lines().find(|line| line.starts_with("Pattern 4")).unwrap();
+    let diagnosis = diagnose(&[&(tree() + &said("b", 1, pattern))], "", None);
+    assert_eq!(diagnosis.observed().unwrap().nics(), [0, 10]);
+}
+
+#[test]
+fn a_tree_is_read_without_the_version_that_rates_its_nvlinks() {
+    for rate in ["720.0", "721.8"] {
+        let unversioned = SEARCH.split_once('\n').unwrap().1.replace("370.8", rate);
+        let node = crate::node(&said("a", 1, &unversioned));
+        assert_eq!((node.gpus()[0].nvlinks(), node.gpus()[0].sm()), (18, None));
+    }
+}
+
+#[test]
+fn a_benchmark_of_fewer_gpus_is_not_held_to_the_recorded_rings() {
+    let rings = said("a", 1, &SEARCH[SEARCH.find("Pattern 4").unwrap()..].replace("24.0", "240.0"));
+    let device =
+        |host| format!("#  Rank  0 Group  0 Pid 7 on {host} device  0 [0x07] NVIDIA H100\n");
+    let hosts: String = (0..16).map(device).collect();
+    let diagnosis = diagnose(&[&rings, &(hosts + crate::tables::TABLE)], "", None);
+    assert_eq!((diagnosis.rings().unwrap().gb_s(), faults(&diagnosis)), (480.0, vec![]));
 }

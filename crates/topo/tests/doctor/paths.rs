@@ -1,6 +1,6 @@
 //! Path types, P2P and GPUDirect RDMA under settings and versions.
 
-use meshplan_topo::{Path, Paths};
+use meshplan_topo::{DevicePath, Paths};
 
 use crate::{machines::*, node, settings};
 
@@ -9,9 +9,10 @@ fn paths(xml: &str, line: &str) -> Paths {
 }
 
 /// The types, with `*` on those through host memory.
-fn row(paths: &[Path]) -> String {
-    let cell =
-        |path: &Path| format!("{}{}", path.kind, if path.direct == Some(false) { "*" } else { "" });
+fn row(paths: &[DevicePath]) -> String {
+    let cell = |path: &DevicePath| {
+        format!("{}{}", path.kind, if path.direct == Some(false) { "*" } else { "" })
+    };
     paths.iter().map(cell).collect::<Vec<_>>().join(" ")
 }
 

@@ -56,7 +56,7 @@ fn a_pasted_issue_can_hold_every_kind() {
     use FileKind::{Graph, Log, Matrix, Table};
     assert_eq!(evidence.files().next().unwrap().1, [FileKind::Topology, Graph, Log, Matrix, Table]);
     let node = evidence.topology().unwrap();
-    assert_eq!((node.devices(), node.source().line()), (8, Some(4)));
+    assert_eq!((node.devices_per_node(), node.source().line()), (8, Some(4)));
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn a_matrix_betrays_nvswitch_and_a_gpu_that_fell_off_it() {
 fn a_partial_file_gives_its_slots_and_says_what_it_lacks() {
     let slots = [pci(2, "0x030200", ""), pci(3, "0x020700", "")];
     let template = system(INTEL, &[switch(1, &slots) + &pci(4, "0x030200", "")]);
-    assert_eq!((node(&template).devices(), node(&template).gpus()), (2, &[][..]));
+    assert_eq!((node(&template).devices_per_node(), node(&template).gpus()), (2, &[][..]));
     let diagnosis = diagnose(&[&template], "", 2);
     finds(
         &diagnosis,
@@ -140,7 +140,7 @@ fn a_dump_of_a_whole_nvlink_domain_gives_one_host() {
     let host = |hash| grace().replace("<cpu ", &format!("<cpu host_hash=\"{hash}\" "));
     let both =
         host("0x1").replace("</system>", "") + &host("0x2").replace("<system version=\"1\">", "");
-    assert_eq!(node(&both).devices(), 2);
+    assert_eq!(node(&both).devices_per_node(), 2);
     finds(&diagnose(&[&both], "", 1), Note, "nvlink-domain", &["2 hosts"]);
 }
 
@@ -196,4 +196,12 @@ proptest! {
             Err(refusal) => prop_assert!(refusal.to_string().starts_with("a:"), "{refusal}"),
         }
     }
+}
+
+#[test]
+fn without_its_legend_a_matrix_names_no_nic_and_loses_none() {
+    let cut = MATRIX.split_once("NIC Legend").unwrap().0;
+    let diagnosis = crate::diagnose(&[cut], "NCCL_IB_HCA=mlx5", 2);
+    let names: Vec<_> = diagnosis.topology().unwrap().nics().iter().map(|nic| nic.name()).collect();
+    assert_eq!(names, ["", ""]);
 }

@@ -7,7 +7,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use crate::{machines::*, node, settings};
 
 fn rings(xml: &str, nodes: u32) -> Rings {
-    node(xml).rings(&Settings::default(), nodes).unwrap()
+    node(xml).rings(&Settings::default(), nodes).unwrap().unwrap()
 }
 
 fn summary(rings: &Rings) -> (u32, f64, usize, LinkKind) {
@@ -41,8 +41,10 @@ fn ports_with_one_guid_share_a_wire() {
 
 #[test]
 fn some_jobs_have_no_rings_to_tell() {
-    assert_eq!(node(&eight_gpus()).rings(&settings("CUDA_VISIBLE_DEVICES=3"), 1), None);
-    assert_eq!(node(&cube()).rings(&Settings::default(), 2), None);
+    assert_eq!(node(&eight_gpus()).rings(&settings("CUDA_VISIBLE_DEVICES=3"), 1).unwrap(), None);
+    assert!(node(&eight_gpus()).rings(&settings("CUDA_VISIBLE_DEVICES=0,8"), 1).is_err());
+    assert!(node(&eight_gpus()).rings(&Settings::default(), 0).is_err());
+    assert_eq!(node(&cube()).rings(&Settings::default(), 2).unwrap(), None);
 }
 
 #[test]
@@ -52,6 +54,7 @@ fn the_groups_of_an_axis_share_the_nics() {
         let cluster = node.describe(Cluster::builder().nodes(2)).build().unwrap();
         let plan = Request::new(Strategy::Hybrid).resolve(&cluster).unwrap();
         node.axis_rings(&Settings::default(), &cluster, plan.axis(name).unwrap())
+            .unwrap()
             .map(|rings| (rings.gb_s(), rings.nics().len()))
     };
     assert_eq!(axis(&eight_gpus(), "dp_shard"), Some((360.0, 0)));

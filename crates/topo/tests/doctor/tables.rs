@@ -14,11 +14,7 @@ pub const TABLE: &str = "\
 
 fn peaks(text: &str) -> Vec<(Option<String>, f64)> {
     let evidence = evidence(&[text]);
-    evidence
-        .measurements()
-        .iter()
-        .map(|table| (table.collective.clone(), table.busbw_gb_s))
-        .collect()
+    evidence.benchmarks().iter().map(|table| (table.collective.clone(), table.busbw_gb_s)).collect()
 }
 
 #[test]

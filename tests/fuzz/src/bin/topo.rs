@@ -5,7 +5,7 @@ use meshplan::{
     Cluster, Request, Strategy,
     topo::{Evidence, Settings},
 };
-use meshplan_fuzz::{accepted, assignments, halves, printable};
+use meshplan_fuzz::{accepted, assignments, halves, sound};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     run(bytes);
@@ -24,11 +24,7 @@ fn run(bytes: &[u8]) -> Option<()> {
         }
     }
     let diagnosis = accepted(evidence.diagnose(&settings, nodes))?;
-    diagnosis.findings().iter().for_each(printable);
-    diagnosis.unknowns().iter().for_each(printable);
-    for rings in diagnosis.rings().iter().chain(diagnosis.predicted()) {
-        assert!(rings.gb_s().is_finite() && rings.gb_s() >= 0.0, "{rings:?}");
-    }
+    sound(&diagnosis);
     let cluster = accepted(diagnosis.topology()?.describe(Cluster::builder().nodes(2)).build())?;
     let plan = accepted(Request::new(Strategy::Hybrid).resolve(&cluster))?;
     diagnosis.axis_rings(&cluster, plan.axis("dp_replicate").ok()?).map(drop)

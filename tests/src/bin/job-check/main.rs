@@ -71,18 +71,19 @@ fn run(backend: &str, deadline: Duration) -> Result<String, CommError> {
         .collective_deadline(deadline);
     match backend {
         #[cfg(feature = "mpi")]
-        "mpi" => train(&job, meshplan::Mpi, &plan, &options)?,
+        "mpi" => train(&job, meshplan::Mpi::new(), &plan, &options)?,
         // On the CPU rig no data moves. Two ranks to a root make four start the scalable way.
         "rig" => {
             job.open(Nccl::new().ranks_per_root(2), &plan, &options.proof_bytes(0))?.close()?
         }
         "nccl" => train(&job, Nccl::new(), &plan, &options)?,
-        _ => {
+        "none" => {
             job.agree(&plan)?;
             for _ in 0..steps() {
                 tracing::info_span!("step").in_scope(|| job.barrier())?;
             }
         }
+        other => panic!("this build has no back end {other:?}"),
     }
     let group = plan.axis("dp_shard")?.group(job.rank())?;
     Ok(format!(

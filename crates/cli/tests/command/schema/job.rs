@@ -90,7 +90,7 @@ fn offered(error: JobError) -> BTreeSet<String> {
     let error = error.to_string();
     let list = error.split_once("use one of: ").unwrap_or_else(|| panic!("{error}")).1;
     let names = list.lines().next().unwrap().split(", ").filter(|name| !name.starts_with("or "));
-    names.map(str::to_owned).collect()
+    names.map(|name| name.trim_matches('"').to_owned()).collect()
 }
 
 #[track_caller]

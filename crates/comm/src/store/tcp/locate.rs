@@ -1,6 +1,7 @@
 //! Finds the job's store, and hosts it if this rank is the first on the machine that should.
 
 use std::{
+    collections::BTreeSet,
     io::{self, ErrorKind},
     net::{
         IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket,
@@ -10,7 +11,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mesh::text;
+use mesh::{Rank, text};
+use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 
 use super::{Host, Server, TcpStore, Token};
@@ -21,6 +23,9 @@ const BOUND: Duration = Duration::from_secs(1);
 /// How long every port may be another's before that is an error. A job that has just ended may
 /// still hold one.
 const SQUATTER_GRACE: Duration = Duration::from_secs(2);
+
+/// Each address and its ports where a rank of this process has found a store.
+static VISITED: Mutex<BTreeSet<(String, Vec<u16>, Rank)>> = Mutex::new(BTreeSet::new());
 
 /// Where a store is, or is to be.
 #[derive(Debug)]
@@ -46,17 +51,23 @@ enum Miss {
 
 impl Site {
     pub fn find(&self, own: &Host, world: u32, deadline: Duration) -> Result<Found> {
-        let start = Instant::now();
+        let (start, visit) = (Instant::now(), (self.address.clone(), self.ports.clone(), own.rank));
+        // On a second join, the job's own earlier store holds the port until its host leaves it.
+        let is_back = VISITED.lock().contains(&visit);
+        let grace = if is_back { deadline } else { SQUATTER_GRACE.min(deadline) };
         loop {
             let miss = match resolve(&self.address)
                 .map_err(Miss::Vacant)
                 .and_then(|ips| self.try_at(&ips, own, world))
             {
-                Ok(found) => return Ok(found),
+                Ok(found) => {
+                    VISITED.lock().insert(visit);
+                    return Ok(found);
+                }
                 Err(miss) => miss,
             };
             match miss {
-                Miss::Taken if start.elapsed() >= SQUATTER_GRACE.min(deadline) => {
+                Miss::Taken if start.elapsed() >= grace => {
                     return Err(self.taken());
                 }
                 Miss::Vacant(error) if start.elapsed() >= deadline => {

@@ -134,7 +134,10 @@ impl Tree {
     /// The log gives no GPU's number, so they count in PCI order, as `nvidia-smi` does.
     pub fn finish(self, nccl: NcclVersion) -> Option<Topology> {
         let Self { mut node, ranks, nvlinks, .. } = self;
-        let sm = generation(&nvlinks, nccl);
+        // The version may come later or never, and Blackwell's links are rated by it.
+        let mut versions = [nccl, NcclVersion::NEWEST, NcclVersion::new(2, 27, 3)].into_iter();
+        let explained = versions.find_map(|nccl| Some((generation(&nvlinks, nccl)?, nccl)));
+        let (sm, nccl) = explained.map_or((None, nccl), |(sm, nccl)| (Some(sm), nccl));
         for (gpu, far, gb_s) in &nvlinks {
             let id = far
                 .strip_prefix("GPU/")
