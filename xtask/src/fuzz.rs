@@ -38,6 +38,12 @@ enum Target {
     Checkpoint,
     /// The TCP store's wire format
     Store,
+    /// What ranks post in a store while they join
+    Meeting,
+    /// sysfs and nccl.conf
+    Machine,
+    /// The lists that `meshplan axes` takes
+    Axes,
 }
 
 impl Target {
@@ -46,7 +52,7 @@ impl Target {
         match self {
             Self::Job | Self::Named => &["crates/meshplan/tests/samples"],
             Self::Topo => &["crates/meshplan/tests/samples", "crates/topo/tests/samples"],
-            Self::Launch | Self::Checkpoint | Self::Store => &[],
+            _ => &[],
         }
     }
 }
@@ -82,6 +88,8 @@ fn fuzz(target: Target, programs: &Path, folder: &Path, args: &Args) -> Result<b
         format!("-artifact_prefix={}/", found.display()),
     ]);
     fuzzer.args(["-max_len=8192", "-timeout=20", "-rss_limit_mb=1024", "-print_final_stats=1"]);
+    // The command prints its answers.
+    fuzzer.args(matches!(target, Target::Axes).then_some("-close_fd_mask=3"));
     // New inputs go to the first folder only.
     fuzzer.arg(&corpus).arg(root().join("tests/fuzz/seeds").join(name));
     fuzzer.args(target.samples().iter().map(|samples| root().join(samples)));
