@@ -24,7 +24,7 @@ fn plan(strategy: Strategy, hosts: &str) -> Plan {
 
 fn training() -> Training {
     let model = Transformer::new().layers(3).hidden(10).ffn(7).heads(5).kv_heads(1);
-    Training::new(model, Text::generated()).batch(7).seq_len(2).learning_rate(0.02).steps(4)
+    Training::new(model, Text::generated()).global_batch(7).seq_len(2).learning_rate(0.02).steps(4)
 }
 
 fn train<R: Rig>(plan: &Plan, training: &Training) -> Run {

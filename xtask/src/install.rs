@@ -71,7 +71,7 @@ fn try_command(meshplan: &Path) -> Result<()> {
     for (args, words) in [
         ("plan --world 2 --strategy hybrid", "1 × 2 mesh"),
         ("check --world 8 --nodes 2", "verified"),
-        ("train --world 2 --steps 2 --batch 2 --seq-len 4 --format json", "\"losses\":["),
+        ("train --world 2 --steps 2 --global-batch 2 --seq-len 4 --format json", "\"losses\":["),
     ] {
         let printed = shell::read(Command::new(meshplan).env_clear().args(args.split(' ')))?;
         ensure!(printed.contains(words), "{} {args} printed:\n{printed}", meshplan.display());

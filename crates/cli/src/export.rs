@@ -2,6 +2,8 @@
 
 use std::{
     cmp::Reverse,
+    fs::File,
+    io::Read,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -53,6 +55,9 @@ struct ExportReport<'a> {
 }
 
 pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
+    if let Some(path) = &args.output {
+        args.job.check_output("--output", path, "export", is_export)?;
+    }
     let launch = args.from_env.then(Launch::from_env).transpose()?;
     let plan = args.job.resolve(&args.job.job()?, launch.as_ref())?;
     let export = Export::new(&plan, args.to)
@@ -66,9 +71,7 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
 
     let file = args.output.as_deref().filter(|&path| path != Path::new("-"));
     if let Some(path) = file.filter(|_| code == ExitCode::SUCCESS) {
-        export
-            .save(args.job.output("--output", path)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        export.save(path).with_context(|| format!("cannot write {}", path.display()))?;
     }
     let fingerprint = plan.fingerprint().to_string();
     let report = ExportReport { target: args.to.name(), fingerprint, text: export.text() };
@@ -81,6 +84,13 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
     }
     output::print_aside(&findings);
     Ok(code)
+}
+
+/// Each one says so in its first lines.
+fn is_export(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start));
+    String::from_utf8_lossy(&start).contains("Written by meshplan")
 }
 
 impl Report for ExportReport<'_> {

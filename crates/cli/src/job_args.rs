@@ -1,12 +1,12 @@
 //! The flags that describe a job, shared by the subcommands that need a plan.
 
 use std::{
-    io,
+    fs, io,
     path::{Path, PathBuf},
     sync::OnceLock,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use meshplan::{Finding, Job, Launch, Plan};
 
 /// The one assumption that the command makes and the library does not.
@@ -26,7 +26,7 @@ pub struct JobArgs {
     #[arg(long, value_name = "N", help_heading = "Cluster")]
     nodes: Option<String>,
     /// The GPUs in each node [assumed to be 8 if nothing else gives the ranks per node]
-    #[arg(long, value_name = "N", help_heading = "Cluster", alias = "gpus-per-node")]
+    #[arg(long, value_name = "N", help_heading = "Cluster", visible_alias = "gpus-per-node")]
     devices_per_node: Option<String>,
     /// The ranks on each node
     #[arg(long, value_name = "N", help_heading = "Cluster")]
@@ -144,15 +144,30 @@ impl JobArgs {
         Ok(job)
     }
 
-    /// `path`, which `flag` asks to write, unless it is the file being read.
-    pub fn output<'a>(&self, flag: &str, path: &'a Path) -> Result<&'a Path> {
-        let real = |path: &Path| std::fs::canonicalize(path).ok();
-        anyhow::ensure!(
+    /// Refuses to let `flag` replace the file being read, or one that is no earlier `kind`. In
+    /// `--save job.toml`, the output's name may have been left out.
+    pub fn check_output(
+        &self,
+        flag: &str,
+        path: &Path,
+        kind: &str,
+        is_of_kind: fn(&Path) -> bool,
+    ) -> Result<()> {
+        if path == Path::new("-") {
+            return Ok(());
+        }
+        let real = |path: &Path| fs::canonicalize(path).ok();
+        ensure!(
             self.file.as_deref().and_then(real).is_none_or(|input| Some(input) != real(path)),
             "`{flag}` would overwrite {}, the file being read; choose another name",
             path.display()
         );
-        Ok(path)
+        let has_content = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0);
+        ensure!(
+            !has_content || is_of_kind(path),
+            "`{flag}` would overwrite {path:?}, which is no {kind}; choose another name, or remove it first"
+        );
+        Ok(())
     }
 
     /// Whether anything but `--mesh` was given.

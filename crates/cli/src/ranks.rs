@@ -56,8 +56,8 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 pub trait Program: Sync {
     type Output: Send;
-    /// Whether it warns of the GPUs even where its back end does not use them.
-    const JUDGES_THE_GPUS: bool = false;
+    /// Whether it warns of the real job's GPUs and model, even where it does not use them itself.
+    const JUDGES_THE_JOB: bool = false;
 
     /// May refuse the plan or put another in its place, before anything opens.
     fn plan(&self, _job: &Job, plan: Plan, _run: &Run) -> Result<Plan> {
@@ -195,7 +195,14 @@ impl Run {
         let plan = plan.inspect_err(|error| {
             self.job.iter().for_each(|job| job.abort(&format!("{error:#}")))
         })?;
-        self.findings.extend(job_args.findings(&plan));
+        // An estimate of the file's model says nothing of what runs here.
+        let of_plan = plan.findings();
+        let applies = |found: &Finding| {
+            P::JUDGES_THE_JOB
+                || found.code() == "auto-shard"
+                || of_plan.iter().any(|own| own.code() == found.code())
+        };
+        self.findings.extend(job_args.findings(&plan).into_iter().filter(applies));
         self.plan = Some(plan.clone());
 
         let options = OpenOptions::new()
@@ -255,7 +262,7 @@ impl Run {
                 |node| cluster.host(node).map_or_else(|| format!("node{node}"), str::to_owned);
             self.hosts = (0..cluster.nodes().min(1024)).map(name).collect();
         }
-        if P::JUDGES_THE_GPUS || self.backend == Choice::Nccl {
+        if P::JUDGES_THE_JOB || self.backend == Choice::Nccl {
             let (nccl, topology) = (self.nccl_version, described.topology());
             self.findings.extend(match &self.job {
                 Some(job) => nvls::finding_in(job, nccl, topology),

@@ -86,14 +86,15 @@ fn estimates() {
 #[test]
 fn checks_and_training() {
     refused("check --world 1032", "at most 1024 ranks");
+    refused("check --world 8 --sizes 1GiB", "may take 8.0 GiB");
     refused("check --world 2 --sizes 2GiB", "1 to 1GiB");
     refused(&format!("check --world 2 --sizes {}", list("8", 17)), "1 to 16 sizes");
     for (flags, words) in [
         ("--hidden 65536", "the limit is 268435456"),
         ("--layers 1025", "at most 1024"),
-        ("--batch 1048577", "1 to 1048576"),
-        ("--batch 1025 --grad-accum 1025", "1 to 1024"),
-        ("--batch 1048576", "GiB of activations, and the limit is 4"),
+        ("--global-batch 1048577", "1 to 1048576"),
+        ("--global-batch 1025 --grad-accum 1025", "1 to 1024"),
+        ("--global-batch 1048576", "GiB of activations, and the limit is 4"),
     ] {
         refused(&format!("train --world 1 {flags}"), words);
     }

@@ -307,7 +307,7 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
             mesh.upload(&sums, totals, stream)?;
             mesh.communicator("world")?.all_reduce(totals, totals, ReduceOp::Sum, stream)?;
             mesh.download_into(totals, &mut sums, stream)?;
-            tally.traffic.totals.add::<f64>(sums.len());
+            tally.traffic.scalars.add::<f64>(sums.len());
         }
         self.mesh.health()?;
         let [sums @ .., rates] = sums;

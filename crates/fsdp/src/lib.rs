@@ -11,7 +11,7 @@
 //!
 //! let cluster = Cluster::from_hosts(["a", "a", "b", "b"])?;
 //! let plan = meshplan_fsdp::with_overlap(Request::default()).resolve(&cluster)?;
-//! let training = Training::new(Transformer::new(), Text::generated()).batch(4).seq_len(8).steps(5);
+//! let training = Training::new(Transformer::new(), Text::generated()).global_batch(4).seq_len(8).steps(5);
 //! let runs = Threads::run(&plan, &OpenOptions::new(), |mesh| training.run(mesh, |_| {}))?;
 //! assert!(runs[0].steps[4].loss < runs[0].steps[0].loss);
 //! # Ok::<(), Box<dyn std::error::Error>>(())

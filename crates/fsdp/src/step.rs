@@ -25,7 +25,7 @@ pub struct Traffic {
     /// Shards of gradients, across the replicas.
     pub all_reduce: Volume,
     /// The all-reduce of the loss, the number of examples and the norm, over the world.
-    pub totals: Volume,
+    pub scalars: Volume,
 }
 
 /// Collectives of one kind.

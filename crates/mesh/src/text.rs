@@ -20,6 +20,11 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
+/// Whether `c` is a control character, or turns the direction of the text after it.
+pub fn garbles(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// A user's name for something, bare if it is plain and quoted if not.
 pub fn shown(name: &str) -> String {
     let plain = |c: char| c.is_alphanumeric() || "_-.:".contains(c);

@@ -203,7 +203,7 @@ fn measured_figures_beat_stated_ones_and_those_beat_a_topology() {
 #[test]
 fn a_view_in_a_check_does_not_move_the_axes() {
     let (folder, last) = (tempfile::tempdir().unwrap(), "9.0}");
-    let view = r#"9.0}, {"name": "mine", "size": 16, "scope": "inter_node", "busbw_gb_s": 0.5}"#;
+    let view = r#"9.0}, {"name": "mine", "size": 16, "scope": "inter_node", "is_view": true, "busbw_gb_s": 0.5}"#;
     let text = fs::read_to_string(sample("check-v1.json")).unwrap().replace(last, view);
     fs::write(folder.path().join("check.json"), text).unwrap();
     let mut job = job("nodes=4 devices_per_node=4");
@@ -241,4 +241,25 @@ fn hardware_that_does_not_add_up_is_pointed_out() {
     assert!(!has("nodes=2 topology=node.xml gpu=A100-80GB-PCIe", "other-gpu"));
     assert!(has("nodes=2 devices_per_node=4 gpu=GB200", "assumed-domain"));
     assert!(!has("nodes=2 devices_per_node=4 gpu=GB200 nodes_per_domain=18", "assumed-domain"));
+}
+
+#[test]
+fn a_check_of_axes_of_your_own_counts_whatever_they_are_called() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = fs::read_to_string(sample("check-v1.json")).unwrap().replace("dp_replicate", "data");
+    fs::write(folder.path().join("check.json"), text).unwrap();
+    let mut job = job("nodes=4 devices_per_node=4");
+    job.set("measured", folder.path().join("check.json").to_str().unwrap()).unwrap();
+    near(busbw(&job, "dp_replicate"), 2.0);
+}
+
+#[test]
+fn a_plan_saved_with_a_topology_is_a_job_file_without_its_fingerprint() {
+    let job = job("nodes=2 topology=pairs.txt");
+    let plan = job.plan().unwrap();
+    let saved = job.pinned_to(&plan).unwrap().to_text(Syntax::Toml).unwrap();
+    assert!(saved.contains("island_of_device"), "{saved}");
+    let open = saved.replace("fingerprint =", "#");
+    assert_eq!(Job::parse(&open).unwrap().plan().unwrap(), plan);
+    assert!(Job::parse(&open.replace("[0, 1, 0, 1]", "[0, 0, 1, 1]")).unwrap().plan().is_err());
 }

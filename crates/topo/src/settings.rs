@@ -39,6 +39,9 @@ const MODELLED: [(&str, Form); 17] = [
     ("NCCL_SOCKET_IFNAME", Form::Text),
 ];
 
+/// Variables that are worth naming when they are set, though the model does not use them.
+pub(crate) const NOTED: [&str; 3] = ["NCCL_MIN_NCHANNELS", "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE"];
+
 /// The NCCL version and the variables that a job runs under. The default is
 /// [`NcclVersion::NEWEST`] with nothing set.
 ///

@@ -26,9 +26,6 @@ pub struct Args {
     /// Fail if a group's all-reduce at the largest size stays under this bus bandwidth
     #[arg(long, value_name = "GB/S", value_parser = bandwidth)]
     min_busbw: Option<f64>,
-    /// Does nothing: check always follows the launcher
-    #[arg(long, hide = true)]
-    from_env: bool,
     #[command(flatten)]
     ranks: RankArgs,
     #[command(flatten)]
@@ -71,7 +68,7 @@ impl Args {
 
     fn check(&self, backend: Choice) -> Result<Check> {
         let check =
-            Check::new().sizes(self.sizes(backend))?.min_busbw(self.min_busbw.unwrap_or(0.0));
+            Check::new().sizes(self.sizes(backend))?.min_busbw_gb_s(self.min_busbw.unwrap_or(0.0));
         // Groups of threads differ only by the luck of the scheduler.
         Ok(if backend == Choice::Threads { check.slow_below(0.0) } else { check })
     }
@@ -79,7 +76,7 @@ impl Args {
 
 impl Program for Args {
     type Output = CheckReport;
-    const JUDGES_THE_GPUS: bool = true;
+    const JUDGES_THE_JOB: bool = true;
 
     fn plan(&self, _: &Job, plan: Plan, run: &Run) -> Result<Plan> {
         let _ = self.check(run.backend)?;

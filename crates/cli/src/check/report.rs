@@ -1,7 +1,7 @@
 //! The output of `meshplan check`.
 
 use bytesize::ByteSize;
-use meshplan::{AxisCheck, CheckReport, GroupCheck, text};
+use meshplan::{AxisCheck, CheckReport, GroupCheck, Plan, text};
 use serde::Serialize;
 use serde_json::json;
 
@@ -23,6 +23,10 @@ pub struct Checked<'a> {
 impl Checked<'_> {
     fn axes(&self) -> &[AxisCheck] {
         self.check.as_ref().map_or(&[], CheckReport::axes)
+    }
+
+    fn is_view(&self, axis: &AxisCheck) -> bool {
+        self.run.plan.iter().flat_map(Plan::views).any(|view| view.name() == axis.name())
     }
 
     fn hosts(&self, group: &GroupCheck) -> Vec<&str> {
@@ -108,15 +112,12 @@ impl Report for Checked<'_> {
             _ => "on MPI, in host memory".to_owned(),
         };
         let cluster = plan.cluster();
-        let unused = |axis: &AxisCheck| {
-            axis.size() == 1 && plan.strategy().is_some() && !axis.name().starts_with("dp_")
-        };
-        let shown = || self.axes().iter().filter(|axis| !unused(axis));
-        let in_mesh =
-            |axis: &&AxisCheck| plan.mesh().axes().iter().any(|own| own.name() == axis.name());
+        let in_use = || text::shown_axes(plan).map(|axis| (axis.name(), axis.size()));
+        let is_shown =
+            |axis: &&AxisCheck| self.is_view(axis) || in_use().any(|(name, _)| name == axis.name());
         let title = format!(
             "{BOLD}{}{BOLD:#}: {} on {}\nchecked {over}\n\n",
-            text::factors(shown().filter(in_mesh).map(|axis| (axis.name(), axis.size()))),
+            text::factors(in_use()),
             text::counted(cluster.world(), "rank"),
             text::counted(cluster.nodes(), "node")
         );
@@ -138,7 +139,9 @@ impl Report for Checked<'_> {
             .map(str::to_owned)
             .to_vec();
         let groups: String = self.axes().iter().filter_map(|axis| self.groups_text(axis)).collect();
-        title + &columns([header].into_iter().chain(shown().map(row))) + &groups
+        title
+            + &columns([header].into_iter().chain(self.axes().iter().filter(is_shown).map(row)))
+            + &groups
     }
 
     fn json(&self) -> impl Serialize {
@@ -160,6 +163,7 @@ impl Report for Checked<'_> {
                 "name": axis.name(),
                 "size": axis.size(),
                 "scope": axis.scope().to_string(),
+                "is_view": self.is_view(axis),
                 "verified": axis.verified(),
                 "busbw_gb_s": axis.busbw_gb_s(),
                 "groups": axis.groups().iter().map(group).collect::<Vec<_>>(),

@@ -33,7 +33,7 @@ pub fn report(DoctorReport { evidence, diagnosis, axes, .. }: &DoctorReport) -> 
     });
     json!({
         "files": files.collect::<Vec<_>>(),
-        "nccl": diagnosis.nccl().map(|version| version.to_string()),
+        "nccl_version": diagnosis.nccl().map(|version| version.to_string()),
         "nodes": diagnosis.nodes(),
         "variables": diagnosis.variables().collect::<BTreeMap<_, _>>(),
         "devices_per_node": node.map(Topology::devices_per_node).filter(|&devices| devices > 0),
@@ -52,9 +52,9 @@ pub fn report(DoctorReport { evidence, diagnosis, axes, .. }: &DoctorReport) -> 
         "rings": diagnosis.rings().map(rings),
         "predicted_rings": diagnosis.predicted().map(rings),
         "axes": axes.collect::<Vec<_>>(),
-        "what_ifs": remedies.collect::<Vec<_>>(),
-        "measured": measured.collect::<Vec<_>>(),
-        "unknown": diagnosis.unknowns(),
+        "remedies": remedies.collect::<Vec<_>>(),
+        "benchmarks": measured.collect::<Vec<_>>(),
+        "unknowns": diagnosis.unknowns(),
     })
 }
 

@@ -85,7 +85,7 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
     let evidence = args.evidence()?;
     let mut diagnosis = evidence.diagnose(&settings, args.nodes)?;
     let plan = match job {
-        Some(job) => Some(plan_for(&job, &diagnosis)?),
+        Some(job) => Some(plan_for(&job, &diagnosis).map_err(|error| args.reword(&error))?),
         None => plan_for(&Job::default(), &diagnosis).ok(),
     };
     let planned_nodes = plan.as_ref().map(|plan| plan.cluster().nodes());
@@ -130,13 +130,23 @@ impl Args {
         Ok(evidence)
     }
 
+    /// Keys that no file set are spelt as flags.
+    fn reword(&self, error: &anyhow::Error) -> anyhow::Error {
+        let flags = self
+            .degrees
+            .settings()
+            .into_iter()
+            .filter(|(_, value)| self.plan.is_none() || value.is_some());
+        anyhow!(as_flags(&format!("{error:#}"), flags.map(|(key, _)| key)))
+    }
+
     /// The job that was asked for, if any was.
     fn job(&self) -> Result<Option<Job>> {
         let mut job = self.plan.as_ref().map(Job::load).transpose()?;
         for (key, value) in self.degrees.settings() {
             if let Some(value) = value {
                 let set = job.get_or_insert_default().set(key, value);
-                set.map_err(|error| anyhow!(as_flags(&error.to_string(), [key].into_iter())))?;
+                set.map_err(|error| self.reword(&error.into()))?;
             }
         }
         Ok(job)

@@ -24,7 +24,7 @@ pub struct WorkArgs {
     measured: Vec<String>,
 
     /// A well-known model, such as llama3-8b
-    #[arg(long, value_name = "NAME", help_heading = "Model", alias = "model", group = "which")]
+    #[arg(long, value_name = "NAME", help_heading = "Model", group = "which")]
     preset: Option<String>,
     /// A Hugging Face config.json, or its folder
     #[arg(long, value_name = "FILE", help_heading = "Model", group = "which")]
@@ -51,7 +51,7 @@ pub struct WorkArgs {
     /// none, attention, selective, alternate, layers:N or full
     #[arg(long, value_name = "MODE", help_heading = "Training")]
     recompute: Option<String>,
-    /// Any other key of a job file, such as compile=true or trainable=0.01; may be repeated
+    /// Another key of the hardware, [model] or [training], such as compile=true or trainable=0.01; may be repeated
     #[arg(long, value_name = "KEY=VALUE", help_heading = "Training")]
     set: Vec<String>,
 }

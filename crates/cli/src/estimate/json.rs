@@ -15,12 +15,12 @@ pub struct EstimateJson<'a> {
     memory: &'a Memory,
     step: &'a Step,
     traffic: &'a [Traffic],
-    error: ErrorJson,
+    bands: BandsJson,
 }
 
 /// As `[mesh]` in a job file.
 #[derive(Serialize)]
-struct MeshJson {
+pub struct MeshJson {
     strategy: Option<&'static str>,
     pp: u32,
     replicate: u32,
@@ -40,19 +40,25 @@ struct TrainingJson {
 }
 
 #[derive(Serialize)]
-struct ErrorJson {
+struct BandsJson {
     seconds: Band,
     memory: Band,
 }
 
-impl<'a> EstimateJson<'a> {
-    pub fn new(plan: &Plan, estimate: &'a Estimate) -> Self {
+impl MeshJson {
+    pub fn new(plan: &Plan) -> Self {
         let size = |name| plan.axis(name).map_or(1, |axis| axis.size());
         let [pp, replicate, shard, cp, tp, ep] =
             ["pp", "dp_replicate", "dp_shard", "cp", "tp", "ep"].map(size);
         let strategy = plan.strategy().map(|strategy| strategy.name());
+        Self { strategy, pp, replicate, shard, cp, tp, ep }
+    }
+}
+
+impl<'a> EstimateJson<'a> {
+    pub fn new(plan: &Plan, estimate: &'a Estimate) -> Self {
         Self {
-            mesh: MeshJson { strategy, pp, replicate, shard, cp, tp, ep },
+            mesh: MeshJson::new(plan),
             training: TrainingJson {
                 micro_batch: estimate.micro_batch,
                 grad_accum: estimate.grad_accum,
@@ -64,7 +70,7 @@ impl<'a> EstimateJson<'a> {
             memory: &estimate.memory,
             step: &estimate.step,
             traffic: &estimate.traffic,
-            error: ErrorJson { seconds: estimate.seconds_band, memory: estimate.memory_band },
+            bands: BandsJson { seconds: estimate.seconds_band, memory: estimate.memory_band },
         }
     }
 }

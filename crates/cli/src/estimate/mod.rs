@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 pub use args::WorkArgs;
-pub use json::EstimateJson;
+pub use json::{EstimateJson, MeshJson};
 use meshplan::{
     Plan,
     cost::{Estimate, Gpu, Model},

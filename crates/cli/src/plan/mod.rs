@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use meshplan::{Finding, Launch, Plan, Rank, Severity, Syntax, draw, topo::NcclVersion};
+use meshplan::{Finding, Job, Launch, Plan, Rank, Severity, Syntax, draw, topo::NcclVersion};
 use serde::Serialize;
 
 use crate::{
@@ -104,10 +104,10 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
         Some(path) if path == Path::new("-") => {
             let syntax = if format == Format::Json { Syntax::Json } else { Syntax::Toml };
             output::print_text(&job.pinned_to(&plan)?.to_text(syntax)?)?;
-            return Ok(output::exit_code(&findings));
+            printed = true;
         }
         Some(_) if output::exit_code(&findings) != ExitCode::SUCCESS => {}
-        Some(path) => job.pinned_to(&plan)?.save(args.job.output("--save", path)?)?,
+        Some(path) => job.pinned_to(&plan)?.save(path)?,
         None => {}
     }
     if printed {
@@ -139,10 +139,17 @@ impl Args {
         let outputs = [("save", &self.save), ("html", &self.html), ("svg", &self.svg)];
         for (at, (flag, path)) in outputs.iter().enumerate() {
             let Some(path) = path else { continue };
-            let earlier = outputs[..at].iter().find(|(_, other)| other.as_ref() == Some(path));
+            let whole = |path: &Path| std::path::absolute(path).ok();
+            let earlier = outputs[..at]
+                .iter()
+                .find(|(_, other)| other.as_deref().map(whole) == Some(whole(path)));
             if let Some((other, _)) = earlier {
                 bail!("`--{other}` and `--{flag}` both write to {path:?}; give each its own file");
             }
+        }
+        if let Some(path) = &self.save {
+            let is_saved_plan = |path: &Path| Job::load(path).is_ok_and(|old| old.is_saved_plan());
+            self.job.check_output("--save", path, "saved plan", is_saved_plan)?;
         }
         self.html.iter().chain(&self.svg).try_for_each(|path| check_target(path))
     }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use meshplan::{
-    Syntax,
+    Job, Syntax,
     cost::{
         Candidate, Ranking,
         text::{bytes, seconds},
@@ -46,27 +46,28 @@ struct SearchReport(Ranking);
 
 pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
     let work = &args.work;
+    if let Some(path) = &args.save {
+        work.job.check_output("--save", path, "job file", |path| Job::load(path).is_ok())?;
+    }
     let job = work.job()?;
     let ranking = work.explain(job.search(args.top.get()))?;
-    let mut findings = ranking.findings.clone();
-    if let Some(winner) = ranking.candidates.first() {
-        let best = job.with_candidate(winner);
-        findings.extend(best.findings(&winner.plan));
-        // The search has weighed the layout, so only what is said of the cluster still stands.
-        let is_of_cluster =
-            |code: &str| code.starts_with("assumed-") || code.starts_with("uneven-");
-        findings.extend(winner.plan.findings().into_iter().filter(|it| is_of_cluster(it.code())));
-        match args.save.as_deref() {
-            Some(path) if path == Path::new("-") => {
-                let syntax = if format == Format::Json { Syntax::Json } else { Syntax::Toml };
-                output::print_text(&best.to_text(syntax)?)?;
-                return Ok(output::exit_code(&findings));
-            }
-            Some(path) => best.save(work.job.output("--save", path)?)?,
-            None => {}
+    let winner = ranking.candidates.first();
+    // The search has weighed the layout, so only what is said of the cluster still stands.
+    let is_of_cluster = |code: &str| code.starts_with("assumed-") || code.starts_with("uneven-");
+    let of_cluster = winner.into_iter().flat_map(|winner| winner.plan.findings());
+    let of_cluster = of_cluster.filter(|it| is_of_cluster(it.code()));
+    let findings = work.findings(ranking.findings.iter().cloned().chain(of_cluster));
+    match (args.save.as_deref(), winner.map(|winner| job.with_candidate(winner))) {
+        (Some(path), best) if path == Path::new("-") => {
+            let syntax = if format == Format::Json { Syntax::Json } else { Syntax::Toml };
+            best.iter().try_for_each(|best| output::print_text(&best.to_text(syntax)?))?;
+            output::print_aside(&findings);
+            return Ok(output::exit_code(&findings));
         }
+        (Some(path), Some(best)) => best.save(path)?,
+        _ => {}
     }
-    output::print(&SearchReport(ranking), &work.findings(findings), format)
+    output::print(&SearchReport(ranking), &findings, format)
 }
 
 #[derive(Serialize)]
@@ -84,7 +85,7 @@ impl Report for SearchReport {
             format!("{} estimated, of which {fitting} fit", counted(*considered as u64, "layout"));
         let Some(winner) = candidates.first() else { return tally + "\n" };
         format!(
-            "{BOLD}Global batch {}{BOLD:#}: {tally}\n\n{}\nWhy the first wins: {reason}\n{}",
+            "{BOLD}Global batch {}{BOLD:#}: {tally}. Within 2%, the simpler comes first.\n\n{}\nWhy the first wins: {reason}\n{}",
             winner.estimate.global_batch,
             table(candidates),
             error_bands(&winner.estimate),

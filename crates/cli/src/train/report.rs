@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::Settings;
 use crate::{
+    estimate::MeshJson,
     output::{self, BOLD, Report},
     ranks::Run,
 };
@@ -35,7 +36,7 @@ fn kinds(traffic: Traffic) -> [(&'static str, Volume); 4] {
         ("all_gather", traffic.all_gather),
         ("reduce_scatter", traffic.reduce_scatter),
         ("all_reduce", traffic.all_reduce),
-        ("totals", traffic.totals),
+        ("scalars", traffic.scalars),
     ]
 }
 
@@ -87,7 +88,8 @@ impl Trained<'_, '_> {
                 .collect();
             let made = if made.is_empty() { "no collectives".to_owned() } else { made.join(", ") };
             let (steps, seconds) = (trained.steps.len() as u64, self.elapsed.as_secs_f64());
-            let tokens = steps as f64 * f64::from(settings.batch) * f64::from(settings.seq_len);
+            let tokens =
+                steps as f64 * f64::from(settings.global_batch) * f64::from(settings.seq_len);
             let steps = text::counted(steps, "step");
             rows.push(("each step", made));
             rows.push((
@@ -119,13 +121,11 @@ impl Report for Trained<'_, '_> {
             let kinds = kinds(step.traffic).map(|(kind, made)| (kind.to_owned(), volume(made)));
             Map::<String, Value>::from_iter(kinds)
         });
-        let trained = self.trained.as_ref();
+        let (trained, plan) = (self.trained.as_ref(), self.run.plan.as_ref());
         json!({
             "backend": self.run.backend.name(),
-            "strategy": self.strategy(),
-            "world": self.size("world"),
-            "replicate": self.size("dp_replicate"),
-            "shard": self.size("dp_shard"),
+            "cluster": plan.map(|plan| json!({"world": plan.cluster().world(), "nodes": plan.cluster().nodes()})),
+            "mesh": plan.map(MeshJson::new),
             "params": trained.map(|trained| trained.params),
             "resumed": trained.and_then(|trained| trained.resumed),
             "saved": trained.and_then(|trained| trained.saved),

@@ -24,7 +24,7 @@ pub struct Settings {
     pub data: Option<PathBuf>,
     /// The sequences in a step, over all ranks
     #[arg(long, value_name = "N", default_value_t = 24, help_heading = "Training")]
-    pub batch: u32,
+    pub global_batch: u32,
     /// The bytes in a sequence
     #[arg(long, value_name = "N", default_value_t = 32, help_heading = "Training")]
     pub seq_len: u32,
@@ -34,7 +34,7 @@ pub struct Settings {
     /// AdamW's learning rate
     #[arg(
         long,
-        alias = "lr",
+        visible_alias = "lr",
         value_name = "RATE",
         default_value_t = 3e-3,
         help_heading = "Training"
@@ -121,7 +121,7 @@ impl Settings {
         let training = Training::new(self.model(), text)
             .steps(self.steps)
             .seed(self.seed)
-            .batch(self.batch)
+            .global_batch(self.global_batch)
             .seq_len(self.seq_len)
             .grad_accum(self.grad_accum)
             .learning_rate(self.learning_rate)

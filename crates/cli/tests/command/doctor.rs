@@ -10,7 +10,7 @@ use crate::{codes, json, meshplan, refused, stdout, text};
 const NODE: &str = "../topo/tests/samples/topology-v1.xml";
 
 #[test]
-fn json_has_the_paths_the_rings_and_the_what_ifs() {
+fn json_has_the_paths_the_rings_and_the_remedies() {
     let report = json(&format!("doctor {NODE} --nodes 2"), 0);
     assert_eq!(codes(&report), ["idle-nics", "no-gpudirect"]);
     assert_eq!((&report["gpus"], &report["nics"]), (&json!([0, 1, 2, 3]), &json!([0, 1, 2, 3])));
@@ -25,7 +25,7 @@ fn json_has_the_paths_the_rings_and_the_what_ifs() {
         (&rings["basis"], &rings["limit"]["source"]),
         (&json!("predicted"), &json!(format!("{NODE}:3")))
     );
-    assert_eq!(report["what_ifs"], json!([{"change": "turn GPUDirect RDMA on", "gb_s": 96.0}]));
+    assert_eq!(report["remedies"], json!([{"change": "turn GPUDirect RDMA on", "gb_s": 96.0}]));
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn an_estimate_has_memory_time_traffic_and_its_error() {
     let number = |path: &str| report.pointer(path).unwrap().as_f64().unwrap();
     let tokens = number("/step/seconds") * number("/step/tokens_per_s_per_gpu");
     assert_eq!(tokens.round(), 4.0 * 4096.0);
-    assert!(number("/error/seconds/low") < 1.0 && number("/error/memory/high") > 1.0);
+    assert!(number("/bands/seconds/low") < 1.0 && number("/bands/memory/high") > 1.0);
 
     let shown = text(&format!("estimate {JOB}"));
     for words in ["8.03B parameters on 16 × H100", "of 80.0 GiB, fits", "reduce_scatter", "8 in 10"]

@@ -8,6 +8,7 @@ mod estimate;
 mod export;
 mod launchers;
 mod manual;
+mod outputs;
 mod pages;
 mod plan;
 mod schema;

@@ -14,7 +14,7 @@ use crate::{codes, json, meshplan, refused, stdout, text};
 
 /// Small enough for a debug build.
 const TINY: &str =
-    "train --layers 1 --hidden 10 --ffn 7 --heads 5 --kv-heads 1 --batch 6 --seq-len 4";
+    "train --layers 1 --hidden 10 --ffn 7 --heads 5 --kv-heads 1 --global-batch 6 --seq-len 4";
 
 fn train(flags: &str) -> Value {
     json(&format!("{TINY} {flags}"), 0)
@@ -38,7 +38,8 @@ fn the_loss_falls_alike_on_every_mesh() {
     let report = train("--world 2 --strategy hybrid --steps 20 --lr 0.02");
     let expected = losses(&report);
     assert!(expected.len() == 20 && expected[19] < 0.75 * expected[0], "{expected:?}");
-    let fields = ["backend", "replicate", "shard", "params", "resumed"].map(|key| &report[key]);
+    let fields = ["/backend", "/mesh/replicate", "/mesh/shard", "/params", "/resumed"];
+    let fields = fields.map(|path| report.pointer(path).unwrap());
     assert_eq!(json!(fields), json!(["threads", 1, 2, 5600, null]));
     for mesh in ["--world 1", "--world 4 --nodes 2 --grad-accum 2", "--world 3 --strategy ddp"] {
         assert_close(&losses(&train(&format!("{mesh} --steps 5 --lr 0.02"))), &expected[..5]);
@@ -64,7 +65,7 @@ fn the_text_has_the_mesh_the_losses_and_the_traffic() {
         &format!("\n3     {last:.4}"),
         "2 all_gather (21.9 KiB), 2 reduce_scatter (21.9 KiB), 2 all_reduce (10.9 KiB)",
         "note[uneven-batch]",
-        "`--batch 8`",
+        "`--global-batch 8`",
     ] {
         assert!(report.contains(words), "{words} in\n{report}");
     }
@@ -99,8 +100,9 @@ fn a_checkpoint_is_resumed_on_another_mesh_and_merged() {
 #[test]
 fn a_run_that_is_killed_while_it_saves_loses_nothing_that_it_had_saved() {
     let dir = tempfile::tempdir().unwrap();
-    let flags = format!("--world 2 --batch 2 --checkpoint {} --save-every 1", dir.path().display());
-    let tiny = TINY.replace("--batch 6", "");
+    let flags =
+        format!("--world 2 --global-batch 2 --checkpoint {} --save-every 1", dir.path().display());
+    let tiny = TINY.replace("--global-batch 6", "");
     let saved = |dir: &Path| fsdp::Checkpoint::open(dir).map_or(0, |saved| saved.steps());
     for delay in 0..8 {
         let before = saved(dir.path());
@@ -122,7 +124,7 @@ fn a_run_that_is_killed_while_it_saves_loses_nothing_that_it_had_saved() {
     }
     let steps = saved(dir.path()) + 2;
     let resumed = losses(&json(&format!("{tiny} {flags} --steps {steps}"), 0));
-    let unbroken = losses(&json(&format!("{tiny} --world 2 --batch 2 --steps {steps}"), 0));
+    let unbroken = losses(&json(&format!("{tiny} --world 2 --global-batch 2 --steps {steps}"), 0));
     assert_eq!(resumed, unbroken[unbroken.len() - 2..]);
 }
 
@@ -181,7 +183,7 @@ fn mpirun_gives_the_losses_of_threads_and_resumes_their_checkpoints() {
     let expected = losses(&train("--world 2 --strategy hybrid --steps 20"));
     for mesh in ["--strategy hybrid", "--shard 2 --grad-accum 2", "--shard 1", "--strategy zero1"] {
         let report = mpirun(4, &format!("{mesh} --steps 20"));
-        assert_eq!((&report["backend"], &report["world"]), (&json!("mpi"), &json!(4)));
+        assert_eq!((&report["backend"], &report["cluster"]["world"]), (&json!("mpi"), &json!(4)));
         assert_close(&losses(&report), &expected);
     }
 
@@ -190,4 +192,13 @@ fn mpirun_gives_the_losses_of_threads_and_resumes_their_checkpoints() {
     train(&format!("--world 2 {saving} --steps 5"));
     assert_close(&losses(&mpirun(4, &format!("--shard 2 {saving} --steps 10"))), &expected[5..10]);
     assert_close(&losses(&mpirun(3, &format!("{saving} --steps 20"))), &expected[10..]);
+}
+
+#[test]
+fn the_model_of_a_job_file_does_not_fail_a_run_that_trains_another() {
+    let job = tempfile::NamedTempFile::new().unwrap();
+    let tables = "cluster = { world = 2, gpu = 'H100' }\nmesh = { shard = 'auto' }\n\
+        model = { preset = 'llama3-70b' }\ntraining = { seq_len = 4096 }";
+    std::fs::write(&job, format!("format = 1\n{tables}")).unwrap();
+    assert_eq!(losses(&train(&format!("{} --steps 1", job.path().display()))).len(), 1);
 }

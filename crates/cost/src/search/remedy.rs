@@ -142,16 +142,7 @@ fn advise(case: &Case<'_>, point: &Point, in_full: bool) -> String {
     match settings.is_empty() {
         true => format!("it needs {memory} and takes {time} a step"),
         false => {
-            // The plan does not tell which of the two the job stated, and a stale one is refused.
-            let stale = match (old.shard != new.shard, old.replicate != new.replicate) {
-                (true, _) if !new.strategy.is_hybrid() => " (with no `shard` or `replicate`)",
-                (_, true) => " (with no `replicate`)",
-                _ => "",
-            };
-            format!(
-                "set {}{stale}, which needs {memory} and takes {time} a step",
-                settings.join(", ")
-            )
+            format!("set {}, which needs {memory} and takes {time} a step", settings.join(", "))
         }
     }
 }

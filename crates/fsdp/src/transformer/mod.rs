@@ -10,7 +10,7 @@
 //! let plan = meshplan_fsdp::with_overlap(Request::default())
 //!     .resolve(&Cluster::from_hosts(["a", "a", "b", "b"])?)?;
 //! let model = Transformer::new().layers(1).hidden(8).ffn(8).heads(2).kv_heads(1);
-//! let training = Training::new(model, Text::generated()).batch(4).seq_len(8).steps(3);
+//! let training = Training::new(model, Text::generated()).global_batch(4).seq_len(8).steps(3);
 //! let runs = Threads::run(&plan, &OpenOptions::new(), |mesh| training.run(mesh, |_| {}))?;
 //! assert_eq!(runs[0].steps.len(), 3);
 //! # Ok::<(), meshplan_fsdp::TrainError>(())

@@ -80,7 +80,7 @@ impl Training {
     }
 
     /// The sequences in a step, over all ranks: up to 2^20. They need not divide evenly.
-    pub fn batch(self, batch: u32) -> Self {
+    pub fn global_batch(self, batch: u32) -> Self {
         Self { batch, ..self }
     }
 
@@ -177,9 +177,10 @@ impl Training {
         self.text.check(seq_len)?;
         self.options.check()?;
         check_amount("learning_rate", self.learning_rate)?;
-        for (name, value, most) in
-            [("batch", batch, MOST_SEQUENCES), ("grad_accum", grad_accum, MOST_MICRO_BATCHES)]
-        {
+        for (name, value, most) in [
+            ("global_batch", batch, MOST_SEQUENCES),
+            ("grad_accum", grad_accum, MOST_MICRO_BATCHES),
+        ] {
             require((1..=most).contains(&value), || {
                 format!("`{name}` is {value}; use 1 to {most}")
             })?;
@@ -188,7 +189,7 @@ impl Training {
         let bytes = self.model.activation_bytes(seq_len) * u128::from(sequences);
         require(bytes <= MOST_ACTIVATION_BYTES, || {
             format!(
-                "a micro-batch of {sequences} × {seq_len} bytes needs {} GiB of activations, and the limit is 4; lower `batch` or `seq_len`, or raise `grad_accum`",
+                "a micro-batch of {sequences} × {seq_len} bytes needs {} GiB of activations, and the limit is 4; lower `global_batch` or `seq_len`, or raise `grad_accum`",
                 bytes.div_ceil(1 << 30)
             )
         })
@@ -200,7 +201,7 @@ impl Training {
         [
             ("data", self.text.digest()),
             ("seed", self.seed.to_string()),
-            ("batch", self.batch.to_string()),
+            ("global_batch", self.batch.to_string()),
             ("seq_len", self.seq_len.to_string()),
             ("learning_rate", format!("{:?}", self.learning_rate)),
             ("weight_decay", format!("{weight_decay:?}")),
@@ -243,7 +244,9 @@ impl Training {
                 format!(
                     "of {batch} sequences, some ranks get {fewest} and wait for those with one more"
                 ),
-                format!("none needed: the losses are right; `batch = {even}` would keep all busy"),
+                format!(
+                    "none needed: the losses are right; `global_batch = {even}` would keep all busy"
+                ),
             ));
         }
         let Some(checkpoint) = resumed else { return Ok(findings) };

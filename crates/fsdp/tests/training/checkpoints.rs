@@ -247,7 +247,7 @@ fn another_models_checkpoint_is_neither_resumed_nor_replaced() {
     let dir = tempdir().unwrap();
     let with_heads = |heads| {
         let training = Training::new(tiny().heads(heads).kv_heads(heads), Text::generated());
-        train("world=2", &training.batch(2).seq_len(2).steps(1).checkpoint(dir.path(), 0))
+        train("world=2", &training.global_batch(2).seq_len(2).steps(1).checkpoint(dir.path(), 0))
     };
     with_heads(5).unwrap();
     refused(

@@ -59,7 +59,10 @@ fn tiny() -> Transformer {
 }
 
 fn training() -> Training {
-    Training::new(tiny(), Text::generated()).batch(BATCH).seq_len(SEQ_LEN).learning_rate(RATE)
+    Training::new(tiny(), Text::generated())
+        .global_batch(BATCH)
+        .seq_len(SEQ_LEN)
+        .learning_rate(RATE)
 }
 
 fn train(settings: &str, training: &Training) -> Result<Run, TrainError> {

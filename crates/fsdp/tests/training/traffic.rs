@@ -41,7 +41,7 @@ fn each_strategy_makes_the_collectives_that_it_needs() {
     ] {
         let traffic = step(settings, sizes, micro_batches, Precision::Fp32);
         assert_eq!(figures(traffic), expected, "{settings}");
-        let Volume { count, bytes, .. } = traffic.totals;
+        let Volume { count, bytes, .. } = traffic.scalars;
         assert_eq!((count, bytes), if settings == "world=1" { none } else { (1, 32) });
     }
     let gathered = (6, with_root(5).1 / 2);

@@ -92,7 +92,7 @@ fn settings_out_of_range_are_refused_with_their_fix() {
     refused(model(small().layers(u32::MAX)), "use at most 1024");
     refused(model(small().hidden(1 << 31).ffn(u32::MAX)), "the limit is 268435456");
     for (training, words) in [
-        (training().batch(0), "`batch` is 0; use 1 to 1048576"),
+        (training().global_batch(0), "`global_batch` is 0; use 1 to 1048576"),
         (training().grad_accum(0), "`grad_accum` is 0"),
         (training().seq_len(0), "`seq_len` is 0"),
         (training().seq_len(u32::MAX), "one sequence needs 4294967296"),

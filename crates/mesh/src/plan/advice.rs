@@ -129,7 +129,7 @@ fn shard_crosses_nodes(plan: &Plan) -> Option<Finding> {
                 (
                     Note,
                     format!(
-                        "if the state fits in one node, set `strategy = \"{}\"`",
+                        "none needed if that is meant; if the state fits in one node, set `strategy = \"{}\"` and state no `shard` or `replicate`",
                         strategy.as_hybrid()
                     ),
                 )
@@ -145,7 +145,7 @@ fn shard_crosses_nodes(plan: &Plan) -> Option<Finding> {
             (
                 Warning,
                 format!(
-                    "unless the state needs that many devices, make dp_shard, cp and tp the innermost axes, with a product that divides {tile}"
+                    "unless the state needs that many devices, lower `shard` until dp_shard × cp × tp divides {tile}, and keep those axes innermost"
                 ),
             )
         }

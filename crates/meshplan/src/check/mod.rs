@@ -59,7 +59,7 @@ impl Check {
     }
 
     /// A group whose [bus bandwidth](GroupCheck::busbw_gb_s) is under this many GB/s is an error.
-    pub fn min_busbw(self, gb_s: f64) -> Self {
+    pub fn min_busbw_gb_s(self, gb_s: f64) -> Self {
         Self { min_busbw: gb_s, ..self }
     }
 
@@ -72,9 +72,14 @@ impl Check {
     /// largest size of the back end's memory, and that size again on the host.
     ///
     /// # Errors
-    /// The mesh fails, memory runs out, or the ranks' sizes differ. Wrong values are no error, but a
-    /// finding of the report.
+    /// A threshold is NaN, the mesh fails, memory runs out, or the ranks' sizes differ. Wrong values
+    /// are no error, but a finding of the report.
     pub fn run<B: Backend>(&self, mesh: &OpenMesh<B>) -> Result<CheckReport, CommError> {
+        if self.min_busbw.is_nan() || self.slow_below.is_nan() {
+            return Err(CommError::invalid(
+                "`min_busbw_gb_s` or `slow_below` is NaN, which no group is under; give a number",
+            ));
+        }
         let bench = Bench::new(mesh)?;
         let mut hasher = DefaultHasher::new();
         self.sizes.hash(&mut hasher);

@@ -44,14 +44,14 @@ pub enum DrawError {
     },
     /// The file holds something else, such as the job or the topology.
     #[error("{path:?} exists and is no page or picture; choose another name, or remove it first")]
-    #[non_exhaustive]
+    #[doc(hidden)]
     WouldOverwrite {
         /// The file.
         path: PathBuf,
     },
     /// The file cannot be written.
     #[error("cannot write {path:?}: {cause}")]
-    #[non_exhaustive]
+    #[doc(hidden)]
     Write {
         /// The file.
         path: PathBuf,
@@ -72,8 +72,7 @@ const COLOURS: [&str; 13] = [
 fn legible(text: &str) -> String {
     let mut legible = String::with_capacity(text.len());
     for c in text.chars() {
-        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders || matches!(c, '\u{fffe}' | '\u{ffff}') {
+        if mesh::text::garbles(c) || matches!(c, '\u{fffe}' | '\u{ffff}') {
             legible.extend(c.escape_default());
         } else {
             legible.push(c);

@@ -80,7 +80,6 @@ impl Job {
         let mut file = JobFile { fingerprint: None, ..self.file.clone() };
         save::pin_degrees(&mut file.mesh, plan.strategy().unwrap_or_default(), plan);
         file.cluster.assumed_devices_per_node.take_if(|_| !plan.cluster().devices_assumed());
-        file.cluster.island_of_device.take_if(|_| file.cluster.topology.is_some());
         let training = file.training.get_or_insert_default();
         training.micro_batch = Some(Count(estimate.micro_batch));
         training.grad_accum = Some(Count(estimate.grad_accum));

@@ -31,8 +31,12 @@ impl Job {
     pub(super) fn described(&self, builder: ClusterBuilder) -> Result<ClusterBuilder, Problem> {
         let node = if self.is_saved_plan() { None } else { self.node()? };
         let Some(node) = node else { return Ok(builder) };
-        if self.file.cluster.island_of_device.is_some() {
-            return Err(exclusive("topology", "island_of_device"));
+        // A saved plan has both keys, and stays a job file once its fingerprint is deleted.
+        if let Some(stated) = &self.file.cluster.island_of_device {
+            let shown = node.describe(Cluster::builder().nodes(1)).build()?;
+            if shown.island_of_device().is_none_or(|ids| !stated.iter().map(|id| &id.0).eq(ids)) {
+                return Err(exclusive("topology", "island_of_device"));
+            }
         }
         match builder.stated("devices_per_node").filter(|&stated| stated != node.devices_per_node())
         {

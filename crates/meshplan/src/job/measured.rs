@@ -20,10 +20,10 @@ struct CheckedAxis {
     name: String,
     size: u32,
     scope: String,
+    #[serde(default)]
+    is_view: bool,
     busbw_gb_s: Option<f64>,
 }
-
-const STANDARD_AXES: [&str; 5] = ["pp", "dp_replicate", "dp_shard", "cp", "tp"];
 
 /// The kind is told by content. The machines are taken to be like those of `cluster`.
 pub(super) fn read(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String> {
@@ -108,18 +108,15 @@ fn from_check(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String>
     }
     let domain = domain_ranks(cluster);
     // The mesh's axes are listed outermost first, which gives their strides. Views have none.
-    let is_standard = |name: &str| STANDARD_AXES.contains(&name);
-    let has_strategy = report.axes.iter().any(|axis| is_standard(&axis.name));
-    let is_view = |name: &str| name == "world" || (has_strategy && !is_standard(name));
     let (mut stride, mut found) = (1u32, Vec::new());
     for axis in report.axes.iter().rev().filter(|axis| axis.size > 1) {
         let local = match (&*axis.name, &*axis.scope) {
             (_, "intra_node" | "intra_domain") => Some(axis.size),
             ("world", _) => Some(domain.min(axis.size / 2)),
-            (name, _) if is_view(name) => None,
+            _ if axis.is_view => None,
             _ => Some(domain.div_ceil(stride).min(axis.size / 2)),
         };
-        if !is_view(&axis.name) {
+        if !axis.is_view {
             stride = stride.saturating_mul(axis.size);
         }
         if let Some((local, busbw)) = local.zip(axis.busbw_gb_s) {

@@ -151,6 +151,10 @@ pub(super) fn set(file: &mut JobFile, key: &str, value: &str) -> Result<(), Stri
         _ if HARDWARE_KEYS.contains(&key) => patch(cluster, key, value)?,
         _ if MODEL_KEYS.contains(&key) => patch(model.get_or_insert_default(), key, value)?,
         _ if TRAINING_KEYS.contains(&key) => patch(training.get_or_insert_default(), key, value)?,
+        "node_of_rank" | "domain_of_node" | "island_of_device" | "ranks" | "views"
+        | "dedicated" | "rules" => {
+            return Err(format!("`{key}` can be set only in a job file"));
+        }
         _ => {
             return Err(unknown_key(
                 key,

@@ -2,7 +2,7 @@
 
 use std::{marker::PhantomData, sync::Arc};
 
-use mesh::text::{quoted, saving_fault, suggest};
+use mesh::text::{garbles, quoted, saving_fault, suggest};
 use serde::{Deserialize, de::DeserializeSeed};
 
 use super::{
@@ -203,9 +203,7 @@ pub(super) fn printable(text: &str, most: usize) -> String {
         if count == most {
             return shown + "…";
         }
-        // Marks that turn the direction of text would garble the line as much.
-        let turns = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || turns { shown.extend(c.escape_default()) } else { shown.push(c) }
+        if garbles(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
     }
     shown
 }

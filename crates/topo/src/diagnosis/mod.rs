@@ -15,7 +15,7 @@ pub use remedies::Remedy;
 use crate::{
     Evidence, Gpu, NcclVersion, Paths, Rings, Settings, Source, TopoError, Topology,
     run::Recorded,
-    settings::{VISIBLE_DEVICES, modelled},
+    settings::{NOTED, VISIBLE_DEVICES, modelled},
     topology::Basis,
     words::{commas, plain, some_of},
 };
@@ -301,7 +301,10 @@ impl Case<'_> {
         let unused = given.vars.keys().filter(|name| modelled().all(|known| known != *name));
         let unused = unused.filter(|name| *name != "CUDA_DEVICE_ORDER").map(|name| {
             let hint = mesh::text::suggest(name, modelled());
-            let hint = hint.split_once('?').map(|(question, _)| format!("; {question}?"));
+            let hint = hint
+                .split_once('?')
+                .filter(|_| !NOTED.contains(&name.as_str()))
+                .map(|(question, _)| format!("; {question}?"));
             format!(
                 "the effect of {}, which the model does not use{}",
                 plain(name),

@@ -162,11 +162,7 @@ fn nccl_warning(case: &Case) -> Option<Finding> {
 
 /// The variables that the user did not give, and may not know of.
 fn overrides(case: &Case) -> Option<Finding> {
-    let names = modelled().filter(|&name| name != VISIBLE_DEVICES).chain([
-        "NCCL_MIN_NCHANNELS",
-        "NCCL_TOPO_FILE",
-        "NCCL_GRAPH_FILE",
-    ]);
+    let names = modelled().filter(|&name| name != VISIBLE_DEVICES).chain(crate::settings::NOTED);
     let is_found = |name: &&str| case.run().settings.seen(name) == case.settings().seen(name);
     let found: Vec<_> = names.filter(is_found).filter_map(|name| case.setting(name)).collect();
     (!found.is_empty()).then(|| {

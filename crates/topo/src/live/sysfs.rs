@@ -8,7 +8,7 @@ use std::{
 use super::DriverGpu;
 use crate::{
     Gpu, Nic, Part, PartKind, Source, Topology,
-    topology::{Basis, Maker, Nvlink, Peer, Uplink},
+    topology::{Basis, Maker, Nvlink, Peer, UNLIMITED, Uplink},
     words::plain,
 };
 
@@ -190,7 +190,7 @@ impl Walker<'_> {
             || text(root, "proc/driver/nvidia/version").contains("Open Kernel Module");
         let rate = |text: String, per_gb_s: f64| {
             let number: f64 = text.split(' ').next()?.parse().ok()?;
-            (number > 0.0).then_some(number / per_gb_s)
+            Some(number / per_gb_s).filter(|gb_s| (0.001..UNLIMITED).contains(gb_s))
         };
         for device in entries(&root.join("sys/class/infiniband")) {
             for port in entries(&device.join("ports"))

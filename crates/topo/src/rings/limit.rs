@@ -13,6 +13,8 @@ pub struct Limit {
     far_end: Option<usize>,
     gb_s: f64,
     alike: u32,
+    /// Its load over the rate of the rings, which may cross it several times.
+    crossings: f64,
     name: String,
     at: Source,
 }
@@ -49,6 +51,9 @@ impl Limit {
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, {} GB/s", self.name, figure(self.gb_s))?;
+        if self.crossings >= 2.0 {
+            write!(f, ", which carries {} times the rings' rate", figure(self.crossings))?;
+        }
         if self.alike > 0 { write!(f, ", and {} more like it", self.alike) } else { Ok(()) }
     }
 }
@@ -79,7 +84,12 @@ impl Model<'_> {
                 kinds = vec![kind];
             }
         }
-        self.fullest(&filled.load, |link| kinds.is_empty() || kinds.contains(&link.kind))
+        let limit =
+            self.fullest(&filled.load, |link| kinds.is_empty() || kinds.contains(&link.kind))?;
+        let is_it = |link: &Link| {
+            (link.kind, link.part, link.other) == (limit.kind, limit.part, limit.far_end)
+        };
+        Some(Limit { crossings: load(links.iter().position(is_it)?) / filled.gb_s(), ..limit })
     }
 
     /// The fullest loaded link among those `eligible`.
@@ -104,6 +114,7 @@ impl Model<'_> {
             far_end: link.other,
             gb_s: link.gb_s,
             alike,
+            crossings: 1.0,
             name,
             at,
         })

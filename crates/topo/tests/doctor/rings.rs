@@ -95,3 +95,12 @@ proptest! {
         prop_assert!(rings.gb_s() >= 3.0 && rings.gb_s() <= 24.0 * ends as f64, "{rings:?}");
     }
 }
+
+#[test]
+fn a_limit_says_when_the_rings_cross_it_several_times() {
+    let gpus: Vec<_> = (0..4).map(|dev| gpu(dev, 80, "")).collect();
+    let node = node(&system(AMD, &[switch(1, &gpus)]));
+    let rings = node.rings(&Settings::default().driver_p2p(false), 1).unwrap().unwrap();
+    let limit = rings.limit().unwrap().to_string();
+    assert!(limit.ends_with("24 GB/s, which carries 4 times the rings' rate"), "{limit}");
+}

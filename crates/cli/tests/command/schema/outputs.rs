@@ -189,7 +189,7 @@ fn check() {
 
 #[test]
 fn train() {
-    let small = "train --world 2 --layers 1 --hidden 8 --ffn 8 --batch 2 --seq-len 4";
+    let small = "train --world 2 --layers 1 --hidden 8 --ffn 8 --global-batch 2 --seq-len 4";
     let lines = [
         &format!("{small} --steps 1 --checkpoint run"),
         &format!("{small} --steps 2 --checkpoint run"),
