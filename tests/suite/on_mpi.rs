@@ -70,7 +70,7 @@ impl Rig for OnMpi {
 
 #[test]
 #[ignore = "needs mpirun around it"]
-fn a_call_too_large_for_mpi_is_refused_and_the_mesh_goes_on() {
+fn mpi_refuses_a_call_too_large_and_the_mesh_goes_on() {
     let refusals = crate::rig::run::<OnMpi, _>(&meshplan_tests::plan("hosts=a,a"), |mesh| {
         // Its pages are never touched.
         let (stream, data) = (mesh.stream()?, mesh.allocate::<u8>(1 << 31)?);
