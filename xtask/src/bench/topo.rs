@@ -69,16 +69,16 @@ fn fastest(command: &mut Command, runs: u32) -> Result<(f64, Option<i32>)> {
 }
 
 fn slowest_file(corpus: &Path, doctor: impl Fn(&Path) -> Command) -> Result<Row> {
-    let mut times = Vec::new();
+    let (mut times, mut refusals) = (Vec::new(), 0);
     for folder in ["xml", "variants", "graphs", "logs", "smi", "measured"] {
         for file in files(&corpus.join(folder))? {
             for nodes in ["1", "2"] {
                 let (nanos, code) = fastest(doctor(&file).args(["--nodes", nodes]), 5)?;
-                // A refusal is quick, and says nothing of the speed.
-                if code == Some(2) && folder == "variants" {
+                ensure!(matches!(code, Some(0..=2)), "doctor crashed on {}", file.display());
+                if code == Some(2) {
+                    refusals += 1;
                     continue;
                 }
-                ensure!(matches!(code, Some(0 | 1)), "doctor failed on {}", file.display());
                 times.push((
                     nanos,
                     format!("{} --nodes {nodes}", file.strip_prefix(corpus)?.display()),
@@ -86,6 +86,12 @@ fn slowest_file(corpus: &Path, doctor: impl Fn(&Path) -> Command) -> Result<Row>
             }
         }
     }
+    // A few files are there to be refused. That is quick, and says nothing of the speed.
+    ensure!(
+        20 * refusals <= times.len(),
+        "doctor refused {refusals} runs, and read {}",
+        times.len()
+    );
     times.sort_by(|a, b| a.0.total_cmp(&b.0));
     let (nanos, file) = times.last().context("the corpus is empty")?;
     let median = super::time(times[times.len() / 2].0);
