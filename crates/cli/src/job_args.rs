@@ -181,22 +181,32 @@ impl JobArgs {
     }
 
     pub fn findings(&self, plan: &Plan) -> Vec<Finding> {
+        self.findings_with(plan, |_| true)
+    }
+
+    /// The plan's findings, and those of the job's other keys that `apply`.
+    pub fn findings_with(&self, plan: &Plan, apply: fn(&Finding) -> bool) -> Vec<Finding> {
         let reworded = |found: Finding| {
             Finding::new(found.severity(), found.code(), found.message(), self.reword(found.fix()))
         };
         let of_job = self.read.get().into_iter().flat_map(|job| job.findings(plan));
-        plan.findings().into_iter().chain(of_job).map(reworded).collect()
+        plan.findings().into_iter().chain(of_job.filter(apply)).map(reworded).collect()
     }
 
-    /// The library speaks of job-file keys. Those that no file set are spelt as flags instead.
     pub fn reword(&self, message: &str) -> String {
-        let flags = self.settings().filter(|(_, value)| self.file.is_none() || value.is_some());
-        as_flags(message, flags.map(|(key, _)| key))
+        let flags = self.settings().map(|(key, value)| (key, value.is_some()));
+        as_flags(message, self.file.is_some(), flags)
     }
 }
 
-/// Spells each of `keys` in `message` as its flag.
-pub fn as_flags<'a>(message: &str, keys: impl Iterator<Item = &'a str>) -> String {
+/// The library speaks of job-file keys. Those that no file can have set are spelt as flags instead.
+/// `flags` has each key, and whether its flag was given.
+pub fn as_flags<'a>(
+    message: &str,
+    has_file: bool,
+    flags: impl IntoIterator<Item = (&'a str, bool)>,
+) -> String {
+    let keys = flags.into_iter().filter(|&(_, is_given)| is_given || !has_file).map(|(key, _)| key);
     keys.fold(message.to_owned(), |message, key| {
         let flag = if key == "axes" { "mesh".to_owned() } else { key.replace('_', "-") };
         let message = message.replace(&format!("`{key}`"), &format!("`--{flag}`"));

@@ -196,13 +196,8 @@ impl Run {
             self.job.iter().for_each(|job| job.abort(&format!("{error:#}")))
         })?;
         // An estimate of the file's model says nothing of what runs here.
-        let of_plan = plan.findings();
-        let applies = |found: &Finding| {
-            P::JUDGES_THE_JOB
-                || found.code() == "auto-shard"
-                || of_plan.iter().any(|own| own.code() == found.code())
-        };
-        self.findings.extend(job_args.findings(&plan).into_iter().filter(applies));
+        let applies = |found: &Finding| P::JUDGES_THE_JOB || found.code() == "auto-shard";
+        self.findings.extend(job_args.findings_with(&plan, applies));
         self.plan = Some(plan.clone());
 
         let options = OpenOptions::new()

@@ -74,10 +74,9 @@ fn estimates() {
     refused(&format!("{on_a_node} --seq-len {RANKS} --micro-batch {RANKS}"), "2^48 tokens");
     refused(&format!("{ESTIMATE} --params 1e15"), "1e7 to 1e14");
     let divisible = "--world 14414400 --global-batch 14414400 --seq-len 1441440 --gpu H100";
-    let folder = tempfile::tempdir().unwrap();
     let sizes = "layers = 720, hidden = 5760, ffn = 5760, heads = 720, vocab = 720";
-    fs::write(folder.path().join("job"), format!("format = 1\nmodel = {{ {sizes} }}")).unwrap();
-    refused_in(folder.path(), &format!("search job {divisible}"), "over 500000 layouts");
+    let job = format!("format = 1\nmodel = {{ {sizes} }}");
+    file_refused(&format!("search {divisible} job"), &job, "over 500000 layouts");
     let sizes = format!("layers = {RANKS}, hidden = {RANKS}, ffn = 1, heads = 1, vocab = 1");
     let job = format!("format = 1\nmodel = {{ {sizes} }}");
     file_refused(&format!("{ESTIMATE} job"), &job, "limit of 1e15");

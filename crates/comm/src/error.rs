@@ -99,8 +99,8 @@ impl CommError {
     /// For the command: what this prints, in two parts.
     #[doc(hidden)]
     pub fn cause_and_fix(&self) -> (String, Option<&str>) {
-        let fix = self.0.message.rsplit_once("; ").map(|(_, fix)| fix);
-        (self.heading() + self.cause(), fix)
+        let cause = self.cause();
+        (self.heading() + cause, self.0.message[cause.len()..].strip_prefix("; "))
     }
 
     fn heading(&self) -> String {

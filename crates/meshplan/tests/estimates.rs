@@ -200,15 +200,20 @@ fn measured_figures_beat_stated_ones_and_those_beat_a_topology() {
     assert!(estimate(&checked).unwrap().findings.iter().all(|it| it.code() != "assumed-network"));
 }
 
-#[test]
-fn a_view_in_a_check_does_not_move_the_axes() {
-    let (folder, last) = (tempfile::tempdir().unwrap(), "9.0}");
-    let view = r#"9.0}, {"name": "mine", "size": 16, "scope": "inter_node", "is_view": true, "busbw_gb_s": 0.5}"#;
-    let text = fs::read_to_string(sample("check-v1.json")).unwrap().replace(last, view);
+/// The bus bandwidth of `dp_replicate` by the sample of a check, with `from` replaced in it.
+fn replicas_busbw_by_check(from: &str, to: &str) -> f64 {
+    let folder = tempfile::tempdir().unwrap();
+    let text = fs::read_to_string(sample("check-v1.json")).unwrap().replace(from, to);
     fs::write(folder.path().join("check.json"), text).unwrap();
     let mut job = job("nodes=4 devices_per_node=4");
     job.set("measured", folder.path().join("check.json").to_str().unwrap()).unwrap();
-    near(busbw(&job, "dp_replicate"), 2.0);
+    busbw(&job, "dp_replicate")
+}
+
+#[test]
+fn a_view_in_a_check_does_not_move_the_axes() {
+    let view = r#"9.0}, {"name": "mine", "size": 16, "scope": "inter_node", "is_view": true, "busbw_gb_s": 0.5}"#;
+    near(replicas_busbw_by_check("9.0}", view), 2.0);
 }
 
 #[test]
@@ -245,12 +250,7 @@ fn hardware_that_does_not_add_up_is_pointed_out() {
 
 #[test]
 fn a_check_of_axes_of_your_own_counts_whatever_they_are_called() {
-    let folder = tempfile::tempdir().unwrap();
-    let text = fs::read_to_string(sample("check-v1.json")).unwrap().replace("dp_replicate", "data");
-    fs::write(folder.path().join("check.json"), text).unwrap();
-    let mut job = job("nodes=4 devices_per_node=4");
-    job.set("measured", folder.path().join("check.json").to_str().unwrap()).unwrap();
-    near(busbw(&job, "dp_replicate"), 2.0);
+    near(replicas_busbw_by_check("dp_replicate", "data"), 2.0);
 }
 
 #[test]

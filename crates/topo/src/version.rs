@@ -13,6 +13,9 @@ impl NcclVersion {
     /// releases raise it.
     pub const NEWEST: Self = Self(2, 30, 7);
 
+    /// The last to rate a Blackwell NVLink at 40 GB/s, and not 40.1.
+    pub(crate) const LAST_ROUND_NVLINK: Self = Self(2, 27, 3);
+
     /// A version from its three numbers.
     pub const fn new(major: u32, minor: u32, patch: u32) -> Self {
         Self(major, minor, patch)

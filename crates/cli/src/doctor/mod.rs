@@ -130,14 +130,9 @@ impl Args {
         Ok(evidence)
     }
 
-    /// Keys that no file set are spelt as flags.
     fn reword(&self, error: &anyhow::Error) -> anyhow::Error {
-        let flags = self
-            .degrees
-            .settings()
-            .into_iter()
-            .filter(|(_, value)| self.plan.is_none() || value.is_some());
-        anyhow!(as_flags(&format!("{error:#}"), flags.map(|(key, _)| key)))
+        let flags = self.degrees.settings().map(|(key, value)| (key, value.is_some()));
+        anyhow!(as_flags(&format!("{error:#}"), self.plan.is_some(), flags))
     }
 
     /// The job that was asked for, if any was.

@@ -112,8 +112,7 @@ impl WorkArgs {
     }
 
     fn reword(&self, message: &str) -> String {
-        let flagged = self.settings().into_iter();
-        let flagged = flagged.filter(|(_, values)| self.job.file.is_none() || !values.is_empty());
-        as_flags(&self.job.reword(message), flagged.map(|(key, _)| key))
+        let flags = self.settings().map(|(key, values)| (key, !values.is_empty()));
+        as_flags(&self.job.reword(message), self.job.file.is_some(), flags)
     }
 }

@@ -263,8 +263,7 @@ impl Handles {
     }
 
     pub fn name(&self, at: usize) -> &str {
-        let planned = &self.context.plan.communicators()[at];
-        planned.name()
+        self.context.plan.communicators()[at].name()
     }
 }
 

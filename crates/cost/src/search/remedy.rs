@@ -59,7 +59,7 @@ fn remedy(case: &Case<'_>, plan: &Plan, in_full: bool) -> String {
     let leanest = training.micro_batch(1).recompute(Recompute::Full);
     let leanest = &Workload { training: leanest, ..workload.clone() };
     for times in (1..=DOUBLINGS).map(|doublings| 1 << doublings) {
-        let Some(larger) = grown(cluster, times) else { break };
+        let Some(larger) = grown(cluster, &case.layout().site, times) else { break };
         let batches = [case.global_batch(), case.global_batch().saturating_mul(times.into())];
         let batch = batches.into_iter().find(|&batch| nearest(leanest, &larger, batch).is_some());
         if let Some(point) = batch.and_then(|batch| nearest(workload, &larger, batch)) {
@@ -84,8 +84,7 @@ fn like(plan: &Plan, request: Request) -> Request {
 }
 
 /// `times` as many nodes, each as full as the fullest, in domains as large as the largest.
-fn grown(cluster: &Cluster, times: u32) -> Option<Cluster> {
-    let site = Site::new(cluster);
+fn grown(cluster: &Cluster, site: &Site, times: u32) -> Option<Cluster> {
     let builder = Cluster::builder().nodes(cluster.nodes().checked_mul(times)?);
     let mut builder = builder.ranks_per_node(site.node);
     if let Some(islands) = cluster.island_of_device() {

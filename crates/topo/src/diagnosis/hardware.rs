@@ -31,7 +31,7 @@ fn no_ring(case: &Case) -> Option<Finding> {
     let rings = case.diagnosis.rings().filter(|rings| rings.is_fallback());
     let logged = case.run().sign(Sign::NoRing);
     let predicted = rings.as_ref().and(case.node()).map(Topology::source);
-    let at = logged.or(rings.as_ref().and_then(|rings| rings.observed())).or(predicted)?;
+    let at = logged.or(rings.and_then(|rings| rings.observed())).or(predicted)?;
     let message = "no ring fits the links, so NCCL falls back to one in rank order and rates it at 0.1 GB/s; \
                    it runs, but NCCL's choice of algorithms is then blind";
     let fix = match p2p_setting(case) {

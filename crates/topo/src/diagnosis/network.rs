@@ -36,7 +36,7 @@ fn best_remedy(case: &Case) -> Option<String> {
 
 fn idle_nics(case: &Case) -> Option<Finding> {
     let rings = case.diagnosis.rings();
-    let Some((node, rings)) = case.rated_node().zip(rings.as_ref()) else {
+    let Some((node, rings)) = case.rated_node().zip(rings) else {
         return idle_by_count(case, rings);
     };
     // A job on part of a node is not faulted for the NICs at the other end of it.

@@ -72,7 +72,7 @@ fn slowest_group(
     let (model, gb_s) = (model_of(group), shared(&slowest));
     let limit = if overbooking(&slowest) > 1.001 {
         let own = |(load, own): (&f64, &f64)| if *own > 1e-6 { *load } else { 0.0 };
-        model.fullest(&load.iter().zip(&slowest.load).map(own).collect::<Vec<_>>(), |_| true)
+        model.fullest(&load.iter().zip(&slowest.load).map(own).collect::<Vec<_>>(), None, |_| true)
     } else {
         model.limit(group, &slowest)
     };

@@ -84,26 +84,28 @@ impl Model<'_> {
                 kinds = vec![kind];
             }
         }
-        let limit =
-            self.fullest(&filled.load, |link| kinds.is_empty() || kinds.contains(&link.kind))?;
-        let is_it = |link: &Link| {
-            (link.kind, link.part, link.other) == (limit.kind, limit.part, limit.far_end)
-        };
-        Some(Limit { crossings: load(links.iter().position(is_it)?) / filled.gb_s(), ..limit })
+        let eligible = |link: &Link| kinds.is_empty() || kinds.contains(&link.kind);
+        self.fullest(&filled.load, Some(filled.gb_s()), eligible)
     }
 
-    /// The fullest loaded link among those `eligible`.
-    pub(super) fn fullest(&self, load: &[f64], eligible: impl Fn(&Link) -> bool) -> Option<Limit> {
+    /// The fullest loaded link among those `eligible`. `rings_gb_s` is the rate of the rings that
+    /// make the `load`, if they are one communicator's.
+    pub(super) fn fullest(
+        &self,
+        load: &[f64],
+        rings_gb_s: Option<f64>,
+        eligible: impl Fn(&Link) -> bool,
+    ) -> Option<Limit> {
         let fill = |(link, load): (_, &[f64])| {
-            let gb_s = |link: &Link| link.gb_s;
-            (link, (1000.0 * load[0].max(load[1]) / gb_s(link)).round() as u64)
+            let (gb_s, carried) = (|link: &Link| link.gb_s, load[0].max(load[1]));
+            (link, (1000.0 * carried / gb_s(link)).round() as u64, carried)
         };
         let loaded = self.fabric.links.iter().zip(load.chunks(2)).map(fill);
-        let loaded: Vec<(&Link, u64)> =
-            loaded.filter(|&(link, fill)| fill > 0 && eligible(link)).collect();
-        let &(link, most) =
-            loaded.iter().min_by_key(|(link, fill)| (std::cmp::Reverse(*fill), link.kind))?;
-        let is_alike = |&&(other, fill): &&(&Link, u64)| {
+        let loaded: Vec<(&Link, u64, f64)> =
+            loaded.filter(|&(link, fill, _)| fill > 0 && eligible(link)).collect();
+        let &(link, most, carried) =
+            loaded.iter().min_by_key(|(link, fill, _)| (std::cmp::Reverse(*fill), link.kind))?;
+        let is_alike = |&&(other, fill, _): &&(&Link, u64, f64)| {
             other.kind == link.kind && other.gb_s == link.gb_s && 4 * fill >= 3 * most
         };
         let (name, at) = self.describe(link);
@@ -114,7 +116,7 @@ impl Model<'_> {
             far_end: link.other,
             gb_s: link.gb_s,
             alike,
-            crossings: 1.0,
+            crossings: rings_gb_s.map_or(1.0, |rate| carried / rate),
             name,
             at,
         })

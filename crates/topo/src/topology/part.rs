@@ -157,7 +157,7 @@ pub struct Gpu {
     pub(crate) dev: u32,
     pub(crate) part: usize,
     pub(crate) sm: Option<u32>,
-    /// Otherwise it is the oldest that explains the NVLinks.
+    /// Otherwise it is a guess from the NVLinks.
     pub(crate) sm_is_stated: bool,
     pub(crate) gpudirect: bool,
     pub(crate) nvlinks: Vec<Nvlink>,
@@ -184,7 +184,7 @@ pub(crate) enum Peer {
 /// The GB/s of one NVLink.
 pub(crate) fn nvlink_gb_s(sm: u32, nccl: NcclVersion) -> f64 {
     match sm {
-        100.. if nccl > NcclVersion::new(2, 27, 3) => 40.1,
+        100.. if nccl > NcclVersion::LAST_ROUND_NVLINK => 40.1,
         100.. => 40.0,
         90.. => 20.6,
         86 => 12.0,

@@ -135,7 +135,7 @@ impl Tree {
     pub fn finish(self, nccl: NcclVersion) -> Option<Topology> {
         let Self { mut node, ranks, nvlinks, .. } = self;
         // The version may come later or never, and Blackwell's links are rated by it.
-        let mut versions = [nccl, NcclVersion::NEWEST, NcclVersion::new(2, 27, 3)].into_iter();
+        let mut versions = [nccl, NcclVersion::NEWEST, NcclVersion::LAST_ROUND_NVLINK].into_iter();
         let explained = versions.find_map(|nccl| Some((generation(&nvlinks, nccl)?, nccl)));
         let (sm, nccl) = explained.map_or((None, nccl), |(sm, nccl)| (Some(sm), nccl));
         for (gpu, far, gb_s) in &nvlinks {
