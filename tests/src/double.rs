@@ -36,12 +36,6 @@ unsafe fn function<T: Copy>(name: &str) -> T {
     *unsafe { LIBRARY.get::<T>(name) }.unwrap()
 }
 
-/// Makes the collectives and events of this whole process do nothing.
-pub fn set_hollow(hollow: bool) {
-    // SAFETY: this is its signature.
-    unsafe { function::<extern "C" fn(bool)>("double_set_hollow")(hollow) }
-}
-
 /// Makes any further use of the double end this process with status 9.
 pub fn exit_on_any_call() {
     // SAFETY: this is its signature.
@@ -60,11 +54,23 @@ impl Devices {
         Self { first: NEXT.fetch_add(count, Ordering::Relaxed), count }
     }
 
+    /// The devices report this version of NCCL, such as 23207, in place of 2.18.1.
+    pub fn with_version(self, version: i32) -> Self {
+        // SAFETY: this is its signature.
+        let set = unsafe { function::<extern "C" fn(u32, i32)>("double_set_version") };
+        (self.first..self.first + self.count).for_each(|device| set(device, version));
+        self
+    }
+
     pub fn ordinal(&self, rank: Rank) -> u32 {
         self.first + rank.0
     }
 
+    /// It selects the device, whose version the double then reports to this thread.
     pub fn backend(&self, rank: Rank) -> Nccl {
+        // SAFETY: this is its signature.
+        let select = unsafe { function::<extern "C" fn(u32) -> i32>("cudaSetDevice") };
+        select(self.ordinal(rank));
         Nccl::on_device(self.ordinal(rank)).library(path()).cuda_runtime(path())
     }
 
@@ -84,7 +90,7 @@ impl Devices {
         self.report(rank, 0)
     }
 
-    /// Each init, split, finalize, destroy and abort.
+    /// Each init, split, registration, finalize, destroy and abort.
     pub fn log(&self, rank: Rank) -> Vec<String> {
         self.report(rank, 1)
     }

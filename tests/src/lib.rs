@@ -1,7 +1,9 @@
 //! What the test suite and `nccl-check` share.
 #![allow(missing_docs, missing_debug_implementations, clippy::missing_errors_doc)]
 
+pub mod cuda_features;
 pub mod double;
+pub mod features;
 pub mod processes;
 pub mod raw;
 pub mod serial;

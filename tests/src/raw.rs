@@ -1,8 +1,9 @@
 //! NCCL used directly: the peer in benchmarks, and the other library in tests of interop.
 #![allow(unsafe_code, reason = "it calls NCCL's C interface")]
 
-use std::{path::Path, ptr, thread, time::Duration};
+use std::{ffi::c_void, path::Path, ptr, thread, time::Duration};
 
+use libloading::os::unix::Library;
 use meshplan::{Rank, Split, Store};
 use nccl_sys::{
     Config, Cuda, Nccl,
@@ -44,7 +45,8 @@ impl Raw {
     }
 
     pub fn init(&self, id: ncclUniqueId, rank: Rank, world: u32) -> RawComm {
-        let (mut comm, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
+        let mut comm = ptr::null_mut();
+        let mut config = Config::new(self.nccl.version, false);
         // SAFETY: the places outlive the operation, which is polled to its end.
         let code = unsafe {
             self.nccl.required.ncclCommInitRankConfig(
@@ -59,8 +61,10 @@ impl Raw {
         RawComm(comm)
     }
 
-    pub fn split(&self, parent: &RawComm, Split { colour, key, .. }: Split) -> RawComm {
-        let (mut child, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
+    pub fn split(&self, parent: &RawComm, split: Split, blocking: bool) -> RawComm {
+        let Split { colour, key, .. } = split;
+        let mut child = ptr::null_mut();
+        let mut config = Config::new(self.nccl.version, blocking);
         // SAFETY: the parent is live, and the places outlive the operation.
         let code = unsafe {
             self.nccl.required.ncclCommSplit(
@@ -100,6 +104,46 @@ impl Raw {
         [rank as u32, count as u32]
     }
 
+    /// Fails, or crashes on poisoned memory, if NCCL has freed `comm`.
+    ///
+    /// # Safety
+    /// `comm` is live.
+    pub unsafe fn assert_live(&self, comm: ncclComm_t) {
+        let mut state = ncclResult_t::MAX;
+        // SAFETY: the caller vouches for the communicator, and this writes one integer.
+        assert_eq!(unsafe { self.nccl.required.ncclCommGetAsyncError(comm, &raw mut state) }, 0);
+        assert!(state <= ncclInProgress, "the communicator's state is {state}");
+    }
+
+    /// The major number of the device's compute capability.
+    pub fn generation(&self, device: u32) -> i32 {
+        let mut major = 0;
+        // SAFETY: it writes one integer.
+        let code =
+            unsafe { (self.cuda.calls.cudaDeviceGetAttribute)(&raw mut major, 75, device as i32) };
+        assert_eq!(code, 0);
+        major
+    }
+
+    /// Runs `work` while `stream` captures a graph in global mode. The capture must not be spoilt.
+    pub fn capturing(&self, stream: *mut c_void, work: impl FnOnce()) {
+        type Begin = unsafe extern "C" fn(*mut c_void, i32) -> i32;
+        type End = unsafe extern "C" fn(*mut c_void, *mut *mut c_void) -> i32;
+        // SAFETY: all zeros is a valid `Dl_info`, which `dladdr` fills with the path of the runtime
+        // that is already loaded. These are CUDA's signatures, and the graph is left to leak.
+        unsafe {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            let known = self.cuda.calls.cudaStreamIsCapturing as *const c_void;
+            assert_ne!(libc::dladdr(known, &raw mut found), 0);
+            let path = std::ffi::CStr::from_ptr(found.dli_fname).to_str().unwrap();
+            let runtime = Library::new(path).unwrap();
+            assert_eq!(runtime.get::<Begin>("cudaStreamBeginCapture").unwrap()(stream, 0), 0);
+            work();
+            let end = runtime.get::<End>("cudaStreamEndCapture").unwrap();
+            assert_eq!(end(stream, &mut ptr::null_mut()), 0, "the capture was spoilt");
+        }
+    }
+
     fn settle(&self, code: ncclResult_t, comm: &RawComm) {
         assert!(code == 0 || code == ncclInProgress, "NCCL error {code}");
         let mut state = ncclInProgress;
@@ -108,10 +152,13 @@ impl Raw {
             let code = unsafe { self.nccl.required.ncclCommGetAsyncError(comm.0, &raw mut state) };
             assert_eq!(code, 0);
             if state != ncclInProgress {
-                return assert_eq!(state, 0);
+                break assert_eq!(state, 0);
             }
             // With more ranks than cores, spinning would starve NCCL's own threads.
             thread::sleep(Duration::from_micros(200));
         }
+        // From 2.19 to 2.25, only another call finishes the job.
+        // SAFETY: it is live, and this writes one integer.
+        assert_eq!(unsafe { self.nccl.required.ncclCommCount(comm.0, &mut 0) }, 0);
     }
 }

@@ -1,6 +1,6 @@
 //! Runs one collective on known values, and compares it with the result worked out serially.
 
-use meshplan::{Backend, CommError, Element, GroupRank, OpenMesh, ReduceOp, bf16, f16};
+use meshplan::{Backend, CommError, CommErrorKind, Element, F8E4M3, F8E5M2, GroupRank, OpenMesh, ReduceOp, bf16, f16};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Collective {
@@ -21,7 +21,8 @@ pub const COLLECTIVES: [Collective; 8] = {
 };
 pub const OPS: [ReduceOp; 5] =
     [ReduceOp::Sum, ReduceOp::Average, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max];
-pub const TYPES: usize = 10;
+pub const TYPES: usize = 12;
+const FIRST_FP8: usize = 10;
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -57,7 +58,7 @@ pub fn sweep(axis: &str) -> impl Iterator<Item = Case> {
 
 /// Panics on a wrong result.
 pub fn check<B: Backend>(mesh: &OpenMesh<B>, case: &Case) -> Result<(), CommError> {
-    match case.element {
+    let checked = match case.element {
         0 => check_as(mesh, case, |value| value as i64 as i8, 0.0),
         1 => check_as(mesh, case, |value| value as i64 as u8, 0.0),
         2 => check_as(mesh, case, |value| value as i32, 0.0),
@@ -67,26 +68,42 @@ pub fn check<B: Backend>(mesh: &OpenMesh<B>, case: &Case) -> Result<(), CommErro
         6 => check_as(mesh, case, f16::from_f64, 0.02),
         7 => check_as(mesh, case, |value| value as f32, 1e-5),
         8 => check_as(mesh, case, |value| value, 1e-12),
-        _ => check_as(mesh, case, bf16::from_f64, 0.15),
+        9 => check_as(mesh, case, bf16::from_f64, 0.15),
+        10 => check_as(mesh, case, F8E4M3::from_f64, 0.0),
+        _ => check_as(mesh, case, F8E5M2::from_f64, 0.0),
+    };
+    // Other tests say exactly which reductions of 8-bit floats are refused.
+    let may_be_refused = case.element >= FIRST_FP8
+        && case.reduces()
+        && (case.op == ReduceOp::Average || mesh_is_nccl::<B>());
+    match checked {
+        Err(error) if may_be_refused && error.kind() == CommErrorKind::Invalid => Ok(()),
+        checked => checked,
+    }
+}
+
+fn mesh_is_nccl<B: Backend>() -> bool {
+    std::any::TypeId::of::<B>() == std::any::TypeId::of::<meshplan::Nccl>()
+}
+
+impl Case {
+    fn reduces(&self) -> bool {
+        use Collective::*;
+        matches!(self.collective, AllReduce | Reduce | ReduceScatter)
     }
 }
 
 /// Small enough that sums and products over 12 ranks are exact, or wrap exactly, in every type.
+/// In 8-bit floats that holds for 4 ranks, and beyond them a sum must be rounded only once.
 fn input(case: &Case, rank: u32, at: usize) -> f64 {
     let mixed =
         (u64::from(rank) * 1_000_003 + at as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
-    let reduces = matches!(
-        case.collective,
-        Collective::AllReduce | Collective::Reduce | Collective::ReduceScatter
-    );
-    let magnitude = 1 + mixed
-        % if !reduces {
-            120
-        } else if case.op == ReduceOp::Product {
-            2
-        } else {
-            9
-        };
+    let largest = match case.reduces() {
+        false => 120,
+        true if case.op == ReduceOp::Product || case.element >= FIRST_FP8 => 2,
+        true => 9,
+    };
+    let magnitude = 1 + mixed % largest;
     let signed = ![1, 3, 5].contains(&case.element);
     if signed && mixed & 1024 != 0 { -(magnitude as f64) } else { magnitude as f64 }
 }

@@ -39,7 +39,9 @@ fn every_type_and_reduction<R: Rig>() {
 }
 
 fn random_collectives_on_random_meshes<R: Rig>() {
-    let plans = (1..3u32, 1..4u32, 1..3u32, 1..3u32).prop_flat_map(|(nodes, shard, tp, ep)| {
+    let sizes = (1..3u32, 1..4u32, 1..3u32, 1..3u32);
+    let fits = |&(nodes, shard, tp, _): &(u32, u32, u32, u32)| nodes * shard * tp <= R::most_ranks();
+    let plans = sizes.prop_filter("too many ranks", fits).prop_flat_map(|(nodes, shard, tp, ep)| {
         let placement: Vec<u32> = (0..nodes * shard * tp).map(|rank| rank % nodes).collect();
         (Just(placement).prop_shuffle(), Just(vec!["dp", "tp"]).prop_shuffle()).prop_map(
             move |(placement, order)| {
@@ -239,6 +241,9 @@ fn work_is_queued_and_can_be_ordered_before_another_stream<R: Rig>() {
         [&first, &second]
             .into_iter()
             .try_for_each(|buffer| mesh.upload(&[1.5], buffer, &compute))?;
+        // NCCL would otherwise wait for the peers, to connect.
+        mesh.communicator("dp_shard")?.warm_up(4)?;
+        mesh.communicator("world")?.warm_up(4)?;
         if mesh.rank() != Rank(0) {
             rank_0_has_queued(mesh.rank());
         }

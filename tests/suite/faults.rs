@@ -5,7 +5,7 @@ use std::{
     thread,
 };
 
-use meshplan::{CommErrorKind::*, OpenMesh, Rank, ReduceOp::Sum};
+use meshplan::{CommErrorKind::*, GroupRank, OpenMesh, Rank, ReduceOp::Sum};
 use meshplan_tests::plan;
 
 use crate::rig::{Rig, SHORT, failed, gate, hang, meet, opened, options};
@@ -15,6 +15,7 @@ on_every_back_end!(
     a_panic_is_reported_with_its_rank,
     a_rank_that_left_is_named,
     dropping_an_idle_mesh_fails_nobody,
+    a_message_arrives_though_its_sender_drops_the_mesh,
     a_failed_mesh_refuses_results_and_a_new_one_opens,
     a_scope_extends_the_deadline_and_then_ends,
     ranks_that_issue_in_different_orders_time_out,
@@ -37,6 +38,7 @@ fn a_late_rank_fails_every_rank<R: Rig>() {
 fn a_panic_is_reported_with_its_rank<R: Rig>() {
     let queued = gate::<R>(3);
     let outcomes = opened(&R::new(3), &plan("hosts=a*3"), &options(), |mesh| {
+        mesh.communicator("dp_shard")?.warm_up(16)?;
         if mesh.rank() == Rank(1) {
             queued(mesh.rank());
             let unwind = move || {
@@ -77,6 +79,18 @@ fn dropping_an_idle_mesh_fails_nobody<R: Rig>() {
         meet(&mesh, "dp_shard")
     });
     assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}");
+}
+
+/// On NCCL a small broadcast ends on its root before it arrives, and an abort would lose it.
+fn a_message_arrives_though_its_sender_drops_the_mesh<R: Rig>() {
+    let outcomes = opened(&R::new(2), &plan("hosts=a,b"), &options().collective_deadline(20 * SHORT), |mesh| {
+        let (stream, data) = (mesh.stream()?, mesh.allocate::<u32>(1)?);
+        mesh.upload(&[mesh.rank().0 + 7], &data, &stream)?;
+        thread::sleep(SHORT / 4 * mesh.rank().0);
+        mesh.communicator("world")?.broadcast(&data, GroupRank(0), &stream)?;
+        mesh.download(&data, &stream)
+    });
+    assert_eq!(outcomes, [Ok(vec![7]), Ok(vec![7])]);
 }
 
 fn a_failed_mesh_refuses_results_and_a_new_one_opens<R: Rig>() {

@@ -6,7 +6,6 @@ use meshplan::{CommErrorKind::Unavailable, MemoryStore, Nccl, OpenMesh, Rank};
 use meshplan_tests::{
     double::{self, Devices},
     plan,
-    raw::Raw,
 };
 
 use crate::rig::{failed, options};
@@ -61,6 +60,35 @@ fn a_setting_that_defeats_deadlines_is_refused() {
         ("NCCL_COMM_BLOCKING", Path::new("1")),
     ]);
     assert!(printed.contains("NCCL_COMM_BLOCKING makes NCCL wait without a deadline"), "{printed}");
+
+    let home = tempfile::tempdir().unwrap();
+    fs::write(home.path().join(".nccl.conf"), "# ours\r\nNCCL_COMM_BLOCKING=1\r\n").unwrap();
+    let in_file = [("MESHPLAN_NCCL_LIBRARY", &*double::path()), ("HOME", home.path())];
+    assert_eq!(open_with(&in_file), printed);
+    let overridden = [in_file[0], in_file[1], ("NCCL_COMM_BLOCKING", Path::new("0"))];
+    assert!(open_with(&overridden).starts_with("opened"));
+}
+
+#[test]
+fn a_runtime_too_new_for_the_driver_is_passed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = folder.path().join("runtime.c");
+    fs::write(&source, "int cudaGetDeviceCount(int *count) { return 35; }").unwrap();
+    // Its other functions are the double's.
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-o"]).arg(folder.path().join("libcudart.so.13")).arg(source);
+    assert!(cc.arg("-Wl,--no-as-needed").arg(double::path()).status().unwrap().success());
+    let search = [
+        ("MESHPLAN_NCCL_LIBRARY", &*double::path()),
+        ("MESHPLAN_CUDART_LIBRARY", Path::new("")),
+        ("LD_LIBRARY_PATH", folder.path()),
+    ];
+    symlink(double::path(), folder.path().join("libcudart.so.12")).unwrap();
+    assert!(open_with(&search).starts_with("opened"));
+
+    let newer = folder.path().join("libcudart.so.13");
+    let alone = open_with(&[search[0], ("MESHPLAN_CUDART_LIBRARY", &newer)]);
+    assert!(alone.contains("GPU and driver") && alone.contains("CUDA error 35"), "{alone}");
 }
 
 #[test]
@@ -69,8 +97,6 @@ fn an_old_or_foreign_library_is_refused() {
         OpenMesh::open(backend, &plan("hosts=a"), Rank(0), MemoryStore::new(), &options())
     };
     failed(open(Nccl::on_device(0).library("libc.so.6")), Unavailable, "ncclGetVersion");
-    let devices = Devices::reserve(1);
-    Raw::on_device(Some(&double::path()), devices.ordinal(Rank(0)));
-    devices.inject(Rank(0), "too-old");
+    let devices = Devices::reserve(1).with_version(21701);
     failed(open(devices.backend(Rank(0))), Unavailable, "version 2.17.1 is too old");
 }

@@ -11,7 +11,7 @@ use meshplan_tests::{
     raw::Raw,
 };
 
-use crate::rig::{Outcome, SHORT, each_rank, failed, hang, meet, opened, options};
+use crate::rig::{NEWEST, OLDEST, Outcome, SHORT, each_rank, failed, hang, meet, opened, options};
 
 fn open_with_fault(
     hosts: &str,
@@ -25,18 +25,54 @@ fn open_with_fault(
     opened(&devices, &plan, &options, OpenMesh::close)
 }
 
-/// Two ranks open, rank 0's device gets `fault`, and then both run `work`.
+/// Two ranks open, rank 0's device gets `fault`, and then both run `work`. That happens once with
+/// non-blocking communicators, and once with blocking ones.
 fn fault_in_use(
     fault: &str,
     work: impl Fn(&OpenMesh<Nccl>, &Devices) -> Outcome + Sync,
 ) -> Vec<Outcome> {
-    let devices = Devices::reserve(2);
-    opened(&devices, &plan("hosts=a,a"), &options().collective_deadline(2 * SHORT), |mesh| {
-        if mesh.rank() == Rank(0) {
-            devices.inject(Rank(0), fault);
-        }
-        work(&mesh, &devices)
-    })
+    let on_version = |version| {
+        let devices = Devices::reserve(2).with_version(version);
+        opened(&devices, &plan("hosts=a,a"), &options().collective_deadline(2 * SHORT), |mesh| {
+            if mesh.rank() == Rank(0) {
+                devices.inject(Rank(0), fault);
+            }
+            work(&mesh, &devices)
+        })
+    };
+    [OLDEST, NEWEST].map(on_version).concat()
+}
+
+#[test]
+fn each_release_gets_the_config_that_it_understands() {
+    let named = ["destroy 2 name=dp_shard", "destroy 2 name=dp_replicate", "destroy 4 name=world"];
+    for (version, overlap, splits, destroyed) in [
+        (22105, true, &["", ""][..], &["destroy 2", "destroy 2", "destroy 4"][..]),
+        (22203, true, &[" blocking"; 3], &["destroy 4", "destroy 2", "destroy 2", "destroy 4"]),
+        (22707, true, &[" blocking"; 3], &[named[2], named[0], named[1], named[2]]),
+        (23102, false, &[" blocking"; 3], &[named[2], named[0], named[1], named[2]]),
+        (23102, true, &[" blocking ordered"; 3], &[named[2], named[0], named[1], named[2]]),
+    ] {
+        let devices = Devices::reserve(4).with_version(version);
+        let outcomes =
+            opened(&devices, &plan("hosts=a,a,b,b"), &options().overlap(overlap), OpenMesh::close);
+        assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}");
+        let log = devices.log(Rank(0));
+        let lines = log.iter().map(String::as_str);
+        let settings = lines.clone().filter_map(|line| line.strip_prefix("split colour=0 key=0"));
+        assert_eq!(Vec::from_iter(settings), splits, "{version}");
+        assert_eq!(Vec::from_iter(lines.filter(|line| line.starts_with("destroy"))), destroyed);
+    }
+}
+
+#[test]
+fn a_blocking_close_that_never_ends_meets_its_deadline() {
+    let devices = Devices::reserve(2).with_version(NEWEST);
+    let outcomes = opened(&devices, &plan("hosts=a,a"), &options().open_deadline(4 * SHORT), |mesh| {
+        devices.inject(mesh.rank(), "stuck-finalize");
+        mesh.close()
+    });
+    outcomes.into_iter().for_each(|outcome| _ = failed(outcome, Timeout, "close on world"));
 }
 
 #[test]
@@ -99,6 +135,10 @@ fn the_proof_catches_the_nvls_order_at_the_large_size() {
             .iter()
             .all(Result::is_ok)
     );
+    let newest = Devices::reserve(3).with_version(NEWEST);
+    newest.inject(Rank(0), "gather-order");
+    let outcome = opened(&newest, &plan("hosts=a*3"), &options(), OpenMesh::close).remove(0);
+    failed(outcome, ProofFailed, r#"NCCL_ALGO="allgather:^NVLS;reducescatter:^NVLS""#);
     let across_nodes = failed(
         open_with_fault("hosts=a,b,c", 0, "gather-order", options()).remove(0),
         ProofFailed,

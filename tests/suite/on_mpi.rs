@@ -1,19 +1,13 @@
-//! The suite on MPI. Every process that mpirun starts runs every test, in one order and on one
-//! thread. Each plays its own rank, if the test has that many, and all hear every rank's result.
+//! The suite on MPI.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-    sync::{
-        LazyLock,
-        atomic::{AtomicU32, Ordering},
-    },
-    time::Duration,
+use std::{sync::LazyLock, time::Duration};
+
+use meshplan::{Launch, Mpi, Rendezvous, Request};
+
+use crate::{
+    on_processes::{Launched, OnProcesses},
+    rig::options,
 };
-
-use meshplan::{FolderStore, Launch, Mpi, Rank, Rendezvous, Request, Store};
-
-use crate::rig::{Portable, Rig, options};
 
 static LAUNCH: LazyLock<Launch> = LazyLock::new(|| {
     // MPI's init needs every process, which most tests do not use.
@@ -27,45 +21,22 @@ static LAUNCH: LazyLock<Launch> = LazyLock::new(|| {
     Launch::from_env().unwrap()
 });
 
-pub struct OnMpi;
+pub type OnMpi = OnProcesses<Mpi>;
 
-impl Rig for OnMpi {
-    type Backend = Mpi;
-
-    fn new(world: u32) -> Self {
-        assert!(world <= LAUNCH.world(), "this test needs {world} processes");
-        Self
+impl Launched for Mpi {
+    fn launch() -> Launch {
+        LAUNCH.clone()
     }
 
-    fn backend(&self, _: Rank) -> Mpi {
-        Mpi::new()
+    fn backend() -> Self {
+        Self::new()
     }
+}
 
-    /// It is never dropped, since that would sweep keys that slower processes have yet to read.
-    fn store() -> impl Store + Clone {
-        let store = FolderStore::new((*Self::folder()).as_ref()).unwrap();
-        std::mem::forget(store.clone());
-        store
-    }
-
-    fn folder() -> Box<dyn AsRef<Path>> {
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        let shared = PathBuf::from(env::var_os("SUITE_FOLDER").expect("SUITE_FOLDER is not set"));
-        Box::new(shared.join(NEXT.fetch_add(1, Ordering::Relaxed).to_string()))
-    }
-
-    fn each_rank<T: Portable>(world: u32, work: impl Fn(Rank) -> T + Sync) -> Vec<T> {
-        let (results, own) = (Self::store(), LAUNCH.rank());
-        if own.0 < world {
-            results.set(&own.to_string(), &serde_json::to_vec(&work(own)).unwrap()).unwrap();
-        }
-        let result = |rank: u32| results.get(&rank.to_string(), Duration::from_secs(120)).unwrap();
-        (0..world)
-            .map(|rank| {
-                serde_json::from_slice(&result(rank).expect("a rank gave no result")).unwrap()
-            })
-            .collect()
-    }
+#[test]
+#[ignore = "needs mpirun around it"]
+fn mpi_uses_host_memory_in_place() {
+    crate::features::host_memory_is_used_in_place::<OnMpi>();
 }
 
 #[test]

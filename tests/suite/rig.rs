@@ -3,13 +3,19 @@
 use std::{panic, thread, time::Duration};
 
 use meshplan::{
-    Backend, CommError, CommErrorKind, MemoryStore, Nccl, OpenMesh, OpenOptions, Plan, Rank, Store,
+    Backend, CommError, MemoryStore, Nccl, OpenMesh, OpenOptions, Plan, Rank, Store,
     Threads,
 };
 use meshplan_tests::double::Devices;
+pub use meshplan_tests::features::failed;
 use serde::{Serialize, de::DeserializeOwned};
 
 pub type Outcome<T = ()> = Result<T, CommError>;
+
+/// Versions for the double to report. Communicators are non-blocking in the first, and blocking in
+/// the second.
+pub const OLDEST: i32 = 21801;
+pub const NEWEST: i32 = 23207;
 
 /// A deadline that a test means to run into.
 pub const SHORT: Duration = Duration::from_millis(400);
@@ -34,6 +40,11 @@ pub trait Rig: Sync + Sized {
     fn new(world: u32) -> Self;
     fn backend(&self, rank: Rank) -> Self::Backend;
     fn assert_clean(&self) {}
+
+    /// The largest world that it can run.
+    fn most_ranks() -> u32 {
+        u32::MAX
+    }
 
     /// A new, empty store. Call it outside the ranks.
     fn store() -> impl Store + Clone {
@@ -91,6 +102,24 @@ impl Rig for Devices {
     }
 }
 
+pub struct NewestDevices(Devices);
+
+impl Rig for NewestDevices {
+    type Backend = Nccl;
+
+    fn new(world: u32) -> Self {
+        Self(Devices::reserve(world).with_version(NEWEST))
+    }
+
+    fn backend(&self, rank: Rank) -> Nccl {
+        self.0.backend(rank)
+    }
+
+    fn assert_clean(&self) {
+        self.0.assert_clean();
+    }
+}
+
 pub fn each_rank<T: Send>(world: u32, work: impl Fn(Rank) -> T + Sync) -> Vec<T> {
     let work = &work;
     thread::scope(|scope| {
@@ -128,13 +157,6 @@ pub fn run<R: Rig, T: Portable>(
         work(&mesh).and_then(|value| mesh.close().map(|()| value))
     });
     outcomes.into_iter().map(Result::unwrap).collect()
-}
-
-#[track_caller]
-pub fn failed<T>(outcome: Outcome<T>, kind: CommErrorKind, words: &str) -> CommError {
-    let Err(error) = outcome else { panic!("no error, where one with {words:?} was due") };
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-    error
 }
 
 /// Waits for a barrier on `axis`.

@@ -260,7 +260,7 @@ impl Run {
         if P::JUDGES_THE_JOB || self.backend == Choice::Nccl {
             let (nccl, topology) = (self.nccl_version, described.topology());
             self.findings.extend(match &self.job {
-                Some(job) => nvls::finding_in(job, nccl, topology),
+                Some(job) => job.nvls_finding(nccl, topology),
                 None => nvls::finding(&self.launch, &plan, nccl, topology),
             });
         }

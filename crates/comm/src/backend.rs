@@ -1,6 +1,9 @@
 //! What a back end has to do. Arguments are checked before they get here.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
+
+use mesh::Finding;
+use topo::NcclVersion;
 
 use crate::{
     agree::Fields,
@@ -17,6 +20,9 @@ pub trait Backend: Driver {}
 pub(crate) type Memory<B> = <<B as Driver>::Engine as Engine>::Memory;
 pub(crate) type Queue<B> = <<B as Driver>::Engine as Engine>::Queue;
 
+/// What keeps borrowed memory or a borrowed stream alive.
+pub(crate) type Owner = Box<dyn Any + Send + Sync>;
+
 /// A back end before the mesh opens. It cannot be named outside this crate, which seals [`Backend`].
 #[doc(hidden)]
 pub trait Driver: Sized + 'static {
@@ -25,6 +31,10 @@ pub trait Driver: Sized + 'static {
     const NAME: &'static str;
     const PROOF_BYTES: usize;
 
+    /// The CUDA ordinal that the user chose in place of the launcher's.
+    fn chosen_device(&self) -> Option<u32> {
+        None
+    }
     /// Does what needs no other rank, such as loading libraries.
     fn prepare(self) -> Result<(Self::Prepared, Credentials)>;
     /// How many ranks, rank 0 first and the others spread evenly, issue a part of the ticket.
@@ -51,13 +61,29 @@ pub struct Credentials {
 /// One rank's open communicators. Work is numbered from 1 in the order of submission.
 pub trait Engine: Send + Sync + 'static {
     type Memory: Addressed + Send + Sync + 'static;
-    type Queue: Send + Sync + 'static;
+    type Queue: Ordered + Send + Sync + 'static;
 
     /// Zeroed.
     fn allocate(&self, bytes: usize) -> Result<Self::Memory>;
-    /// Refuses memory of another device.
+    /// Zeroed, and freed in the order of `queue`.
+    fn allocate_on(&self, bytes: usize, _queue: &Self::Queue) -> Result<Self::Memory> {
+        self.allocate(bytes)
+    }
+    /// Zeroed, and fit for [`register`](Self::register).
+    fn allocate_registrable(&self, bytes: usize) -> Result<Self::Memory> {
+        self.allocate(bytes)
+    }
+    /// Whether the buffer is now registered with the communicator at this position in the plan.
+    fn register(&self, _communicator: usize, _whole: Region<'_, Self::Memory>) -> Result<bool> {
+        Ok(false)
+    }
+    /// # Safety
+    /// As [`OpenMesh::borrow_buffer`](crate::OpenMesh::borrow_buffer).
+    #[allow(unsafe_code, reason = "it hands over a buffer")]
+    unsafe fn borrow(&self, pointer: *mut u8, bytes: usize, owner: Owner) -> Self::Memory;
+    /// Refuses memory of another device, or that this thread has in a closure.
     fn check_reachable(&self, memory: &Self::Memory) -> Result<()>;
-    fn queue(&self) -> Result<Self::Queue>;
+    fn queue(&self, priority: i32) -> Result<Self::Queue>;
 
     /// Queues `calls` as one group, and keeps their memory alive until they end.
     fn submit(&self, calls: &[Call<'_, Self::Memory>], queue: &Self::Queue) -> Result<u64>;
@@ -78,8 +104,18 @@ pub trait Engine: Send + Sync + 'static {
         queue: &Self::Queue,
     ) -> Result<()>;
 
+    fn nccl_version(&self) -> Option<NcclVersion> {
+        None
+    }
+    fn findings(&self) -> Vec<Finding> {
+        Vec::new()
+    }
+
     /// Waits for all work, then frees the communicators in reverse order.
     fn close(&self) -> Result<()>;
+    /// Closes an idle mesh if that is quick, so that data already sent still arrives. It fails no
+    /// other rank, and [`abort`](Self::abort) must follow.
+    fn try_to_close(&self) {}
     /// Frees what is left, within a bound. The mesh has already been failed, or closed.
     fn abort(&self);
 }
@@ -87,4 +123,9 @@ pub trait Engine: Send + Sync + 'static {
 pub trait Addressed {
     /// Where the memory starts, so that overlaps can be found.
     fn address(&self) -> usize;
+}
+
+pub trait Ordered {
+    /// Makes what is put on this queue from now on wait for all that `other` has now.
+    fn wait_for(&self, other: &Self) -> Result<()>;
 }

@@ -40,7 +40,7 @@ impl<'a, B: Backend> Destination<'a, B> for &mut Batch<'a, B> {
     type Output = ();
 
     fn accept(self, mesh: &OpenMesh<B>, call: Call<'a, Memory<B>>) -> Result<()> {
-        require(std::ptr::eq(mesh, self.mesh), || {
+        require(mesh.shared.id == self.mesh.shared.id, || {
             "the batch belongs to another mesh; get one from this mesh".to_owned()
         })?;
         self.calls.push(call);

@@ -28,6 +28,15 @@ impl Kind {
         !matches!(self, Self::Send(_) | Self::Receive(_) | Self::Copy)
     }
 
+    /// The reduction, if it is one.
+    #[inline]
+    pub(crate) fn op(self) -> Option<ReduceOp> {
+        match self {
+            Self::AllReduce(op) | Self::Reduce(op, _) | Self::ReduceScatter(op) => Some(op),
+            _ => None,
+        }
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::AllReduce(_) => "all_reduce",

@@ -1,7 +1,7 @@
 //! The collectives, and the checks on their arguments. NCCL knows no lengths, and one bad argument
 //! ruins a communicator for good, so nothing unchecked may reach a back end.
 
-use std::fmt;
+use std::{fmt, marker::PhantomData, ops::Deref, sync::Arc};
 
 use mesh::{Axis, GroupRank, text};
 
@@ -15,9 +15,10 @@ use crate::{
 
 /// This rank's group on one axis, and the collectives over it. It is a cheap, copyable handle.
 ///
-/// Each call only queues work. Its last argument says where: given a `&Stream` it returns a
-/// [`Work`](crate::Work), and given a `&mut Batch` it returns nothing. Inputs and outputs are a
-/// `&Buffer` or a [`Slice`]. They may overlap only as each call describes under "in place".
+/// A call only queues work, unless NCCL has yet to [connect](Self::warm_up). Its last argument says
+/// where: given a `&Stream` it returns a [`Work`](crate::Work), and given a `&mut Batch` it returns
+/// nothing. Inputs and outputs are a `&Buffer` or a [`Slice`]. They may overlap only as each call
+/// describes under "in place".
 ///
 /// Every member must make the same calls, with the same types and lengths. All ranks must issue
 /// their collectives in one order, across all communicators.
@@ -26,12 +27,36 @@ use crate::{
 /// Every collective fails with [`Invalid`](crate::CommErrorKind::Invalid), queueing nothing, for a
 /// range outside its buffer, lengths that do not fit the group, an overlap that is not in place, or
 /// a root or peer outside the group. On a failed mesh it gives that failure.
-pub struct Communicator<'m, B: Backend> {
-    mesh: &'m OpenMesh<B>,
+pub struct Communicator<'m, B: Backend, M = &'m OpenMesh<B>> {
+    mesh: M,
     route: usize,
     index: GroupRank,
     size: u32,
+    borrow: PhantomData<&'m OpenMesh<B>>,
 }
+
+/// A [`Communicator`] that borrows nothing, from [`Communicator::owned`]. It can be cloned, and
+/// kept in a struct or a `'static` closure.
+///
+/// It does not keep the mesh open: once that is closed or dropped, its calls give an error.
+///
+/// ```
+/// # use meshplan_comm::*;
+/// # let plan = mesh::Request::default().resolve(&mesh::Cluster::from_hosts(["a", "a"])?)?;
+/// let sums = Threads::run(&plan, &OpenOptions::new(), |mesh| {
+///     let group = mesh.communicator("dp_shard")?.owned();
+///     let sum = move || {
+///         let (stream, value) = (group.mesh().stream()?, group.mesh().allocate::<u32>(1)?);
+///         group.mesh().upload(&[7], &value, &stream)?;
+///         group.all_reduce(&value, &value, ReduceOp::Sum, &stream)?;
+///         group.mesh().download(&value, &stream)
+///     };
+///     std::thread::spawn(sum).join().unwrap()
+/// })?;
+/// assert_eq!(sums, [[14], [14]]);
+/// # Ok::<(), CommError>(())
+/// ```
+pub type OwnedCommunicator<B> = Communicator<'static, B, Arc<OpenMesh<B>>>;
 
 /// Where the smaller of a call's ranges may lie inside the larger.
 enum InPlace {
@@ -42,7 +67,6 @@ enum InPlace {
 
 type Regions<'a, B> = [Region<'a, Memory<B>>; 2];
 
-#[allow(clippy::missing_errors_doc, reason = "the type's docs give them once")]
 impl<'m, B: Backend> Communicator<'m, B> {
     pub(crate) fn new(mesh: &'m OpenMesh<B>, route: usize) -> Result<Self> {
         let found = &mesh.shared.context.routes[route];
@@ -51,12 +75,34 @@ impl<'m, B: Backend> Communicator<'m, B> {
             let (rank, name) = (mesh.rank(), text::quoted(&found.name));
             CommError::invalid(format!("rank {rank} is outside the mesh, so it has no group on {name}; it can use \"world\""))
         })?;
-        Ok(Self { mesh, route, index, size: found.axis.size() })
+        Ok(Self { mesh, route, index, size: found.axis.size(), borrow: PhantomData })
     }
 
     /// The axis whose groups it has.
     pub fn axis(&self) -> &'m Axis {
-        &self.route().axis
+        &self.mesh.shared.context.routes[self.route].axis
+    }
+
+    /// The same communicator, with no borrow of the mesh.
+    pub fn owned(&self) -> OwnedCommunicator<B> {
+        let Self { route, index, size, .. } = *self;
+        Communicator { mesh: Arc::new(self.mesh.share()), route, index, size, borrow: PhantomData }
+    }
+}
+
+impl<B: Backend> OwnedCommunicator<B> {
+    /// The same communicator, for a function that takes the borrowing kind.
+    pub fn borrowed(&self) -> Communicator<'_, B> {
+        let Self { route, index, size, .. } = *self;
+        Communicator { mesh: &*self.mesh, route, index, size, borrow: PhantomData }
+    }
+}
+
+#[allow(clippy::missing_errors_doc, reason = "the type's docs give them once")]
+impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
+    /// The mesh that it belongs to, for buffers, streams and batches.
+    pub fn mesh(&self) -> &OpenMesh<B> {
+        &self.mesh
     }
 
     /// This rank's index in the group.
@@ -186,8 +232,9 @@ impl<'m, B: Backend> Communicator<'m, B> {
         self.issue::<T, D>(Kind::AllToAll, regions, Some([send_counts, receive_counts]), on)
     }
 
-    /// Sends to `peer`, and ends only once it receives. Where ranks both send and receive, as in a
-    /// ring, put the calls in one [`Batch`](crate::Batch).
+    /// Sends to `peer`. It may not end until the peer receives, so where ranks both send and
+    /// receive, as in a ring, put the calls in one [`Batch`](crate::Batch). A small message may end
+    /// earlier, and is sure to arrive only if the mesh is then [closed](OpenMesh::close).
     pub fn send<'a, T: Element, D: Destination<'a, B>>(
         &self,
         input: impl Into<Slice<'a, B, T>>,
@@ -233,12 +280,8 @@ impl<'m, B: Backend> Communicator<'m, B> {
         )
     }
 
-    pub(crate) fn route(&self) -> &'m Route {
+    pub(crate) fn route(&self) -> &Route {
         &self.mesh.shared.context.routes[self.route]
-    }
-
-    pub(crate) fn mesh(&self) -> &'m OpenMesh<B> {
-        self.mesh
     }
 
     #[inline]
@@ -250,11 +293,16 @@ impl<'m, B: Backend> Communicator<'m, B> {
         on: D,
     ) -> Result<D::Output> {
         let mut tag = Tag { route: self.route, kind };
-        let [input, output] = regions.map_err(|error| self.mesh.shared.context.name(tag, error))?;
+        let is_coarse = T::DTYPE.is_fp8() && kind.op() == Some(ReduceOp::Average);
+        let checked = require(!is_coarse, || {
+            format!("NCCL would round the divisor of an average to {}; sum, and scale it yourself", T::DTYPE)
+        });
+        let [input, output] =
+            checked.and(regions).map_err(|error| self.mesh.shared.context.name(tag, error))?;
         if self.size == 1 && !matches!(kind, Kind::Send(_) | Kind::Receive(_)) {
             tag.kind = Kind::Copy;
         }
-        on.accept(self.mesh, Call { tag, dtype: T::DTYPE, input, output, counts })
+        on.accept(&self.mesh, Call { tag, dtype: T::DTYPE, input, output, counts })
     }
 
     /// Checks ranges that hold `blocks` blocks each, all of one length.
@@ -357,15 +405,15 @@ pub(crate) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(
     if holds { Ok(()) } else { Err(CommError::invalid(problem())) }
 }
 
-impl<B: Backend> Clone for Communicator<'_, B> {
+impl<B: Backend, M: Clone> Clone for Communicator<'_, B, M> {
     fn clone(&self) -> Self {
-        *self
+        Self { mesh: self.mesh.clone(), ..*self }
     }
 }
 
-impl<B: Backend> Copy for Communicator<'_, B> {}
+impl<B: Backend, M: Copy> Copy for Communicator<'_, B, M> {}
 
-impl<B: Backend> fmt::Debug for Communicator<'_, B> {
+impl<B: Backend, M: Deref<Target = OpenMesh<B>>> fmt::Debug for Communicator<'_, B, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Communicator({}, {} of {})", self.route().name, self.index, self.size)
     }

@@ -16,6 +16,7 @@ pub struct Context {
     pub(crate) routes: Arc<[Route]>,
     /// One for each of the plan's communicators.
     pub(crate) configs: Vec<CommunicatorOptions>,
+    pub(crate) overlap: bool,
     pub(crate) open_deadline: Duration,
     pub(crate) health: Arc<Health>,
 }

@@ -6,6 +6,7 @@ use std::{
     ops::{Add, Mul},
 };
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 /// How a reduction combines the members' values.
@@ -15,7 +16,8 @@ pub enum ReduceOp {
     /// The sum. Integers wrap.
     Sum,
     /// The sum divided by the group's size. For integers the sum wraps first, and the result rounds
-    /// towards zero.
+    /// towards zero. For floats, NCCL multiplies each value by the size's reciprocal, rounded to
+    /// the element type. That is too coarse for 8-bit floats, so they are refused.
     Average,
     /// The product. Integers wrap.
     Product,
@@ -25,8 +27,8 @@ pub enum ReduceOp {
     Max,
 }
 
-/// A type that buffers hold: `f16`, `bf16`, `f32`, `f64`, `i8`, `u8`, `i32`, `u32`, `i64` or `u64`.
-/// NCCL has no 16-bit integers.
+/// A type that buffers hold: [`F8E4M3`], [`F8E5M2`], `f16`, `bf16`, `f32`, `f64`, `i8`, `u8`, `i32`,
+/// `u32`, `i64` or `u64`. NCCL has no 16-bit integers.
 pub trait Element:
     Arithmetic + Copy + Default + PartialEq + fmt::Debug + Send + Sync + 'static
 {
@@ -60,12 +62,23 @@ pub enum DType {
     F32,
     F64,
     Bf16,
+    F8E4M3,
+    F8E5M2,
 }
 
 impl DType {
+    #[inline]
+    pub(crate) fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
+    }
+
+    pub(crate) fn is_integer(self) -> bool {
+        matches!(self, Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::I64 | Self::U64)
+    }
+
     pub(crate) fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -128,3 +141,5 @@ element!(f16, F16, f32, f16::from_f32, add, mul, f32);
 element!(bf16, Bf16, f32, bf16::from_f32, add, mul, f32);
 element!(f32, F32, f32, identity, add, mul, f32);
 element!(f64, F64, f64, identity, add, mul, f64);
+element!(F8E4M3, F8E4M3, f32, F8E4M3::from_f32, add, mul, f32);
+element!(F8E5M2, F8E5M2, f32, F8E5M2::from_f32, add, mul, f32);

@@ -116,8 +116,7 @@ impl<'m, B: Backend> GradientReducer<'m, B> {
 }
 
 fn check_average(dtype: DType, op: ReduceOp) -> Result<()> {
-    let is_float = matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64);
-    require(is_float || op != ReduceOp::Average, || {
+    require(!dtype.is_integer() || op != ReduceOp::Average, || {
         format!("an average of {dtype} would be rounded in each half; sum, and divide once")
     })
 }

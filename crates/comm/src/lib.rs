@@ -22,6 +22,7 @@
 #![cfg_attr(not(feature = "nccl"), allow(dead_code))]
 
 mod agree;
+mod allocate;
 mod backend;
 mod batch;
 mod buffer;
@@ -46,17 +47,20 @@ mod proof;
 mod store;
 mod stream;
 mod threads;
+mod warm_up;
 
 #[cfg(feature = "mpi")]
 pub use self::mpi::Mpi;
 pub use backend::Backend;
 pub use batch::{Batch, Destination};
 pub use buffer::{Buffer, Slice};
-pub use communicator::Communicator;
+pub use communicator::{Communicator, OwnedCommunicator};
 pub use element::{Element, ReduceOp};
 pub use error::{CommError, CommErrorKind};
+pub use float8::{F8E4M3, F8E5M2};
 pub use gradients::GradientReducer;
 pub use half::{bf16, f16};
+pub use host::access::HostBackend;
 pub use join::{Joined, Rendezvous};
 #[cfg(all(feature = "nccl", unix))]
 pub use nccl::Nccl;

@@ -11,7 +11,7 @@ use tracing::info_span;
 use crate::{
     Backend, CommError, OpenMesh, OpenOptions, Store,
     agree::{self, Hello},
-    backend::Credentials,
+    backend::{Credentials, Engine},
     context::{self, Context},
     error::Result,
     health::{Health, Heart},
@@ -117,6 +117,7 @@ impl<B: Backend> OpenMesh<B> {
         let settings = [
             ("backend", B::NAME.to_owned()),
             ("proof_bytes", proof_bytes.to_string()),
+            ("overlap", options.overlap.to_string()),
             ("communicator options", format!("{configs:?}")),
         ];
         let settings = settings.map(|(key, value)| (key.to_owned(), value));
@@ -140,6 +141,7 @@ impl<B: Backend> OpenMesh<B> {
             session,
             routes,
             configs,
+            overlap: options.overlap,
             open_deadline: options.open_deadline,
             health: Arc::clone(&health),
         });
@@ -152,6 +154,7 @@ impl<B: Backend> OpenMesh<B> {
         meeting::all_ready(&board, &context)
             .map_err(|error| fail(error).during("open", "world"))?;
         health.set_deadline(options.collective_deadline);
+        mesh.add_findings(mesh.shared.engine.findings());
         Ok(mesh)
     }
 }

@@ -4,15 +4,15 @@ use std::{
     fmt, process,
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
 
-use mesh::{Axis, Plan, Rank, text};
+use mesh::{Axis, Finding, Plan, Rank, text};
 
 use crate::{
-    Backend, Batch, Buffer, CommError, Communicator, Destination, Element, GradientReducer, Proof,
+    Backend, Batch, CommError, Communicator, Destination, Element, GradientReducer, Proof,
     Slice, Stream, Work,
     backend::{Engine, Memory},
     call::{Call, Region, leading},
@@ -23,24 +23,28 @@ use crate::{
 
 /// One rank's communicators for a plan, with its buffers and streams. It is `Send + Sync`.
 ///
-/// End with [`close`](Self::close). Dropping it aborts this rank's communicators within about
-/// two seconds, and does nothing in a forked child.
+/// End with [`close`](Self::close). Dropping it closes this rank's communicators if that is quick,
+/// and else aborts them, within about three seconds in all. In a forked child it does nothing.
 pub struct OpenMesh<B: Backend> {
     pub(crate) shared: Arc<Shared<B>>,
     pub(crate) proof: Proof,
-    /// The usual deadline of collectives, then one for each scope that extends it.
-    deadlines: Mutex<Vec<Duration>>,
+    findings: Vec<Finding>,
     process: u32,
-    closed: bool,
+    /// Whether dropping this value ends the mesh. It does not in an owned communicator.
+    ends_on_drop: bool,
     /// Keeps a joined job's store up for as long as the mesh.
     pub(crate) venue: Option<Arc<Venue>>,
 }
 
-/// The part that handles to work keep alive.
+/// The part that handles to work and owned communicators keep alive.
 pub(crate) struct Shared<B: Backend> {
     pub id: u64,
     pub context: Arc<Context>,
     pub engine: B::Engine,
+    /// The usual deadline of collectives, then one for each scope that extends it.
+    deadlines: Mutex<Vec<Duration>>,
+    /// Set as closing begins, since an owned communicator can still be called.
+    is_closed: AtomicBool,
 }
 
 impl<B: Backend> OpenMesh<B> {
@@ -51,12 +55,33 @@ impl<B: Backend> OpenMesh<B> {
                 id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
                 context,
                 engine,
+                deadlines: Mutex::new(vec![deadline]),
+                is_closed: AtomicBool::new(false),
             }),
             proof: Proof::default(),
-            deadlines: Mutex::new(vec![deadline]),
+            findings: Vec::new(),
             process: process::id(),
-            closed: false,
+            ends_on_drop: true,
             venue: None,
+        }
+    }
+
+    /// Another handle on this mesh, whose drop ends nothing.
+    pub(crate) fn share(&self) -> Self {
+        Self {
+            shared: Arc::clone(&self.shared),
+            proof: self.proof.clone(),
+            findings: self.findings.clone(),
+            process: self.process,
+            ends_on_drop: false,
+            venue: None,
+        }
+    }
+
+    pub(crate) fn add_findings(&mut self, findings: impl IntoIterator<Item = Finding>) {
+        for finding in findings {
+            tracing::warn!(code = finding.code(), fix = finding.fix(), "{}", finding.message());
+            self.findings.push(finding);
         }
     }
 
@@ -73,6 +98,13 @@ impl<B: Backend> OpenMesh<B> {
     /// What was proven when the mesh opened.
     pub fn proof(&self) -> &Proof {
         &self.proof
+    }
+
+    /// What is wrong or risky about this job, though the mesh has opened. Each also goes to
+    /// `tracing`. A joined job has the findings about its hosts, and on NCCL `nvls-rank-order`,
+    /// which means that an all-gather can silently return its blocks in the wrong order.
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
     }
 
     /// This rank's communicator for an axis, a view, a label or `world`. Axes of size 1 have one
@@ -123,20 +155,21 @@ impl<B: Backend> OpenMesh<B> {
     /// # Errors
     /// The device refuses.
     pub fn stream(&self) -> Result<Stream<B>> {
-        Ok(Stream::new(self.shared.engine.queue()?, &self.shared))
+        self.stream_with_priority(0)
+    }
+
+    /// A new stream with a CUDA priority: a lower number goes first, and 0 is the usual one. FSDP
+    /// gathers and scatters at -1. The device clamps it to its range, and threads and MPI ignore it.
+    ///
+    /// # Errors
+    /// The device refuses.
+    pub fn stream_with_priority(&self, priority: i32) -> Result<Stream<B>> {
+        Ok(Stream::new(self.shared.engine.queue(priority)?, &self.shared))
     }
 
     /// An empty batch of calls that will start together.
     pub fn batch(&self) -> Batch<'_, B> {
         Batch::new(self)
-    }
-
-    /// A buffer of `len` zeros.
-    ///
-    /// # Errors
-    /// There is not that much memory.
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<Buffer<B, T>> {
-        Ok(Buffer::new(self.shared.engine.allocate(byte_count::<T>(len)?)?, len))
     }
 
     /// Waits for `stream`, then copies `values` into `to`.
@@ -211,8 +244,15 @@ impl<B: Backend> OpenMesh<B> {
     /// this after any wait of your own, before an optimizer step or a checkpoint.
     ///
     /// # Errors
-    /// The mesh's first failure.
+    /// The mesh's first failure, or it has been closed.
+    #[inline]
     pub fn health(&self) -> Result<()> {
+        self.first_failure()?;
+        if self.shared.is_closed.load(Ordering::Acquire) { Err(closed()) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn first_failure(&self) -> Result<()> {
         let Shared { engine, context, .. } = &*self.shared;
         // A failure on another rank may name no call, so it gets the one that it cut short here.
         context.health.check().map_err(|error| match engine.oldest_unfinished() {
@@ -240,6 +280,9 @@ impl<B: Backend> OpenMesh<B> {
 
     /// Fails the mesh on every rank, giving them `reason`. It returns within about two seconds.
     pub fn abort(&self, reason: &str) {
+        if self.shared.is_closed.load(Ordering::Acquire) {
+            return;
+        }
         let _span = tracing::info_span!("abort", rank = self.rank().0).entered();
         self.shared.context.health.quit(&format!("aborted the mesh: {reason}"));
         self.shared.engine.abort();
@@ -250,17 +293,17 @@ impl<B: Backend> OpenMesh<B> {
     ///
     /// # Errors
     /// The mesh has failed, or closing missed its deadline. The mesh is aborted instead.
-    pub fn close(mut self) -> Result<()> {
+    pub fn close(self) -> Result<()> {
         let _span = tracing::info_span!("close", rank = self.rank().0).entered();
-        let closed = self.health().and_then(|()| self.shared.engine.close());
-        closed.map_err(|error| self.health().err().unwrap_or(error))?;
-        self.closed = true;
+        self.shared.is_closed.store(true, Ordering::Release);
+        let closed = self.first_failure().and_then(|()| self.shared.engine.close());
+        closed.map_err(|error| self.first_failure().err().unwrap_or(error))?;
         self.shared.context.health.stop_beating();
         Ok(())
     }
 
     fn change_deadlines<R>(&self, change: impl FnOnce(&mut Vec<Duration>) -> R) {
-        let mut all = self.deadlines.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.shared.deadlines.lock().unwrap_or_else(PoisonError::into_inner);
         change(&mut all);
         self.shared.context.health.set_deadline(all.iter().copied().max().unwrap_or_default());
     }
@@ -315,11 +358,9 @@ impl<B: Backend> OpenMesh<B> {
     }
 }
 
-pub(crate) fn byte_count<T: Element>(len: usize) -> Result<usize> {
-    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
-    bytes.ok_or_else(|| {
-        CommError::invalid(format!("{len} × {} is more than any memory holds", T::DTYPE))
-    })
+#[cold]
+pub(crate) fn closed() -> CommError {
+    CommError::invalid("the mesh has been closed; get a communicator from an open one")
 }
 
 impl<B: Backend> Drop for OpenMesh<B> {
@@ -329,10 +370,17 @@ impl<B: Backend> Drop for OpenMesh<B> {
             // The threads and the devices are the parent's, and its locks may be held for ever here.
             return std::mem::forget(Arc::clone(&self.shared));
         }
-        if !self.closed && self.health().is_ok() {
+        if !self.ends_on_drop {
+            return;
+        }
+        if self.health().is_ok() {
             match engine.oldest_unfinished() {
                 _ if std::thread::panicking() => context.health.quit("panicked"),
-                None => context.health.depart(),
+                None => {
+                    self.shared.is_closed.store(true, Ordering::Release);
+                    engine.try_to_close();
+                    context.health.depart();
+                }
                 Some(_) => {
                     context.health.quit("dropped its mesh while work was running; end with `close`")
                 }

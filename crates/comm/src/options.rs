@@ -21,6 +21,7 @@ pub struct OpenOptions {
     pub(crate) open_deadline: Duration,
     pub(crate) collective_deadline: Duration,
     pub(crate) proof_bytes: Option<usize>,
+    pub(crate) overlap: bool,
     pub(crate) communicators: BTreeMap<String, CommunicatorOptions>,
 }
 
@@ -32,6 +33,7 @@ impl OpenOptions {
             open_deadline: Duration::from_secs(300),
             collective_deadline: Duration::from_secs(600),
             proof_bytes: None,
+            overlap: false,
             communicators: BTreeMap::new(),
         }
     }
@@ -56,6 +58,16 @@ impl OpenOptions {
     /// The default is 32 MiB on NCCL and 256 KiB on threads and MPI.
     pub fn proof_bytes(self, bytes: usize) -> Self {
         Self { proof_bytes: Some(bytes), ..self }
+    }
+
+    /// Lets collectives on different communicators and streams run at the same time, such as a
+    /// gather, a scatter and the all-reduce across replicas. By default each waits for the one
+    /// issued before it, and on threads and MPI it always does.
+    ///
+    /// Ranks must still issue their collectives in one order. From 2.31, NCCL is told to start
+    /// them in that order. On an older release, [`findings`](crate::OpenMesh::findings) has a note.
+    pub fn overlap(self, overlap: bool) -> Self {
+        Self { overlap, ..self }
     }
 
     /// Configures the communicator that serves an axis, view or label.

@@ -7,7 +7,7 @@ use mesh::{Rank, Scope, text};
 
 use crate::{
     Backend, Buffer, CommError, CommErrorKind, Communicator, OpenMesh, ReduceOp, Stream,
-    error::Result,
+    backend::Engine, error::Result,
 };
 
 /// What was proven when a mesh opened. NCCL picks its algorithm by message size, so a pass covers
@@ -158,11 +158,18 @@ impl<B: Backend> Trial<'_, B> {
         };
         let only_shuffled = sorted(&seen) == sorted(&expected);
         let on_nvlink = self.mesh.plan().cluster().scope(self.group.axis()) < Scope::InterNode;
+        // Only from 2.24 can NCCL_ALGO name collectives, which leaves NVLS to all-reduce.
+        let version = self.mesh.shared.engine.nccl_version();
+        let algorithms = if version.is_some_and(|version| version < (2, 24, 0).into()) {
+            "^NVLS"
+        } else {
+            "\"allgather:^NVLS;reducescatter:^NVLS\""
+        };
         let advice = match (only_shuffled, on_nvlink) {
-            (true, true) => {
+            (true, true) => &format!(
                 "whole blocks in another order within NVLink fit NCCL issue 1906, a fault of its NVLS algorithm; \
-                 set NCCL_ALGO=^NVLS, or list CUDA_VISIBLE_DEVICES in PCI order"
-            }
+                 set NCCL_ALGO={algorithms}, or list CUDA_VISIBLE_DEVICES in PCI order"
+            ),
             (true, false) => {
                 "the blocks are whole but misplaced; check that every rank runs the same NCCL with the same settings"
             }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use crate::{
     Backend, CommError,
-    backend::{Engine, Queue},
+    backend::{Engine, Ordered, Queue},
     context::Tag,
     error::Result,
     open_mesh::Shared,
@@ -22,9 +22,23 @@ impl<B: Backend> Stream<B> {
         Self { queue, mesh: mesh.id }
     }
 
+    /// Makes everything that is put on this stream from now on wait for all that `other` has now,
+    /// your own kernels included. It does not block.
+    ///
+    /// # Errors
+    /// The streams belong to different meshes, one is capturing a graph, or the device has failed.
+    pub fn wait_for(&self, other: &Self) -> Result<()> {
+        self.queue.wait_for(other.queue_of_mesh(self.mesh)?)
+    }
+
     #[inline]
     pub(crate) fn queue_in(&self, mesh: &Shared<B>) -> Result<&Queue<B>> {
-        if self.mesh != mesh.id {
+        self.queue_of_mesh(mesh.id)
+    }
+
+    #[inline]
+    fn queue_of_mesh(&self, id: u64) -> Result<&Queue<B>> {
+        if self.mesh != id {
             return Err(CommError::invalid(
                 "the stream belongs to another mesh or rank; get one from this mesh",
             ));

@@ -19,14 +19,22 @@ pub type CudaEvent = *mut c_void;
 /// `cudaErrorNotReady`: a query's answer for work that is still running.
 pub const CUDA_NOT_READY: c_int = 600;
 
+/// `cudaErrorInsufficientDriver`: there is no driver, or it is older than the runtime needs.
+const INSUFFICIENT_DRIVER: c_int = 35;
+
 macro_rules! cuda_calls {
-    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        /// Functions of the CUDA runtime, under their own names.
+    (
+        required { $($name:ident($($argument:ty),*) -> $result:ty;)* }
+        optional { $($optional:ident($($its_argument:ty),*);)* }
+    ) => {
+        /// Functions of the CUDA runtime, under their own names. Those that only one feature needs
+        /// may be missing.
         #[allow(missing_docs, non_snake_case)]
         #[derive(Debug)]
         #[non_exhaustive]
         pub struct CudaCalls {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
+            $(pub $optional: Option<unsafe extern "C" fn($($its_argument),*) -> c_int>,)*
         }
 
         impl CudaCalls {
@@ -34,7 +42,12 @@ macro_rules! cuda_calls {
                 let library = open(path, 0)?;
                 // SAFETY: these are the signatures in CUDA 12 and 13, and the library is never
                 // unloaded, so the pointers outlive its handle.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name)).map_err(reason)?,)* }) }
+                unsafe {
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name)).map_err(reason)?,)*
+                        $($optional: library.get(stringify!($optional)).ok().map(|found| *found),)*
+                    })
+                }
             }
 
             #[cfg(feature = "link-cudart")]
@@ -43,30 +56,42 @@ macro_rules! cuda_calls {
                 use cuda_runtime_sys as _;
                 unsafe extern "C" {
                     $(fn $name($(_: $argument),*) -> $result;)*
+                    $(fn $optional($(_: $its_argument),*) -> c_int;)*
                 }
-                Self { $($name,)* }
+                Self { $($name,)* $($optional: Some($optional),)* }
             }
         }
     };
 }
 
 cuda_calls! {
-    cudaSetDevice(c_int) -> c_int;
-    cudaGetDeviceCount(*mut c_int) -> c_int;
-    cudaGetErrorString(c_int) -> *const c_char;
-    cudaStreamCreateWithFlags(*mut cudaStream_t, c_uint) -> c_int;
-    cudaStreamQuery(cudaStream_t) -> c_int;
-    cudaStreamSynchronize(cudaStream_t) -> c_int;
-    cudaStreamWaitEvent(cudaStream_t, CudaEvent, c_uint) -> c_int;
-    cudaStreamDestroy(cudaStream_t) -> c_int;
-    cudaEventCreateWithFlags(*mut CudaEvent, c_uint) -> c_int;
-    cudaEventRecord(CudaEvent, cudaStream_t) -> c_int;
-    cudaEventQuery(CudaEvent) -> c_int;
-    cudaEventDestroy(CudaEvent) -> c_int;
-    cudaMalloc(*mut *mut c_void, usize) -> c_int;
-    cudaFree(*mut c_void) -> c_int;
-    cudaMemsetAsync(*mut c_void, c_int, usize, cudaStream_t) -> c_int;
-    cudaMemcpyAsync(*mut c_void, *const c_void, usize, c_int, cudaStream_t) -> c_int;
+    required {
+        cudaSetDevice(c_int) -> c_int;
+        cudaGetDeviceCount(*mut c_int) -> c_int;
+        cudaGetErrorString(c_int) -> *const c_char;
+        cudaStreamCreateWithFlags(*mut cudaStream_t, c_uint) -> c_int;
+        cudaStreamQuery(cudaStream_t) -> c_int;
+        cudaStreamSynchronize(cudaStream_t) -> c_int;
+        cudaStreamWaitEvent(cudaStream_t, CudaEvent, c_uint) -> c_int;
+        cudaStreamDestroy(cudaStream_t) -> c_int;
+        cudaEventCreateWithFlags(*mut CudaEvent, c_uint) -> c_int;
+        cudaEventRecord(CudaEvent, cudaStream_t) -> c_int;
+        cudaEventQuery(CudaEvent) -> c_int;
+        cudaEventDestroy(CudaEvent) -> c_int;
+        cudaMalloc(*mut *mut c_void, usize) -> c_int;
+        cudaFree(*mut c_void) -> c_int;
+        cudaMemsetAsync(*mut c_void, c_int, usize, cudaStream_t) -> c_int;
+        cudaMemcpyAsync(*mut c_void, *const c_void, usize, c_int, cudaStream_t) -> c_int;
+        cudaGetLastError() -> c_int;
+        cudaDeviceGetAttribute(*mut c_int, c_int, c_int) -> c_int;
+        cudaStreamIsCapturing(cudaStream_t, *mut c_int) -> c_int;
+        cudaThreadExchangeStreamCaptureMode(*mut c_int) -> c_int;
+        cudaFreeAsync(*mut c_void, cudaStream_t) -> c_int;
+    }
+    optional {
+        cudaStreamCreateWithPriority(*mut cudaStream_t, c_uint, c_int);
+        cudaMallocAsync(*mut *mut c_void, usize, cudaStream_t);
+    }
 }
 
 const RUNTIME: Wanted = Wanted {
@@ -75,6 +100,7 @@ const RUNTIME: Wanted = Wanted {
     pip_folders: &["nvidia/cu*/lib"],
     variable: "MESHPLAN_CUDART_LIBRARY",
     install: "install it, for example with `pip install nvidia-cuda-runtime-cu12`",
+    only_one_copy: false,
 };
 
 type GetUuid = unsafe extern "C" fn(*mut [u8; 16], c_int) -> c_int;
@@ -88,7 +114,8 @@ pub struct Cuda {
 
 impl Cuda {
     /// Loads `path`. Without one it uses the linked runtime under the feature `link-cudart`, and
-    /// otherwise `$MESHPLAN_CUDART_LIBRARY` or the same search as for NCCL.
+    /// otherwise `$MESHPLAN_CUDART_LIBRARY` or the same search as for NCCL. The search passes over
+    /// a runtime that is too new for the driver, unless all are.
     ///
     /// # Errors
     /// No runtime was found.
@@ -97,9 +124,22 @@ impl Cuda {
         if path.is_none() {
             return Ok(Self { calls: CudaCalls::linked(), get_uuid: find_get_uuid(None) });
         }
-        RUNTIME.load(path, |path| {
+        let load = |path: &Path| {
             Ok(Self { calls: CudaCalls::loaded(path)?, get_uuid: find_get_uuid(Some(path)) })
-        })
+        };
+        // Without any usable one, the caller learns more from CUDA's error than from a list of paths.
+        RUNTIME
+            .load(path, |path| load(path).and_then(Self::check_driver))
+            .or_else(|_| RUNTIME.load(path, load))
+    }
+
+    fn check_driver(self) -> Result<Self, String> {
+        let mut count = 0;
+        // SAFETY: it writes one integer.
+        match unsafe { (self.calls.cudaGetDeviceCount)(&raw mut count) } {
+            INSUFFICIENT_DRIVER => Err("the driver is too old for it".to_owned()),
+            _ => Ok(self),
+        }
     }
 
     /// The UUID of the device at `ordinal`, once `cudaSetDevice` has started the driver.

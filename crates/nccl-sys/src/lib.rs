@@ -21,6 +21,6 @@ pub mod bindings {
 
 pub use config::Config;
 pub use cuda::{CUDA_NOT_READY, Cuda, CudaCalls, CudaEvent};
-pub use fabric::nvlink_fabric;
+pub use fabric::{Fabric, nvlink_fabric};
 pub use nccl::{Nccl, Version};
 pub use search::LoadError;

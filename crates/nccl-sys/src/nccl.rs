@@ -16,6 +16,7 @@ const NCCL: Wanted = Wanted {
     pip_folders: &["nvidia/nccl/lib"],
     variable: "MESHPLAN_NCCL_LIBRARY",
     install: "install it, for example with `pip install nvidia-nccl-cu12`",
+    only_one_copy: true,
 };
 
 /// A version of NCCL.
@@ -25,6 +26,20 @@ pub struct Version(pub u32, pub u32, pub u32);
 impl Version {
     /// The first with `ncclCommSplit`.
     pub const OLDEST_SUPPORTED: Self = Self(2, 18, 0);
+    /// The first with `ncclMemAlloc` and `ncclCommRegister`.
+    pub const REGISTRATION: Self = Self(2, 19, 0);
+    /// The first where an abort inside a group frees nothing until the group ends.
+    pub const GROUPED_ABORT: Self = Self(2, 22, 0);
+    /// The first with `ncclCommInitRankScalable`.
+    pub const SCALABLE_INIT: Self = Self(2, 23, 0);
+    /// The first with 8-bit floats.
+    pub const FP8: Self = Self(2, 24, 0);
+    /// The first that reads `NCCL_LAUNCH_ORDER_IMPLICIT`.
+    pub const LAUNCH_ORDER: Self = Self(2, 26, 0);
+    /// The first whose config names a communicator.
+    pub const NAMES: Self = Self(2, 27, 0);
+    /// The first whose config has `launchOrderImplicit`.
+    pub const LAUNCH_ORDER_IN_CONFIG: Self = Self(2, 31, 0);
 
     /// Decodes what `ncclGetVersion` gives, whose scheme changed after 2.8.
     fn from_code(code: u32) -> Self {

@@ -33,6 +33,8 @@ pub(crate) struct Wanted {
     /// Holds an explicit path.
     pub variable: &'static str,
     pub install: &'static str,
+    /// Whether a copy that is already in the process rules out all others, even if it is unusable.
+    pub only_one_copy: bool,
 }
 
 impl Wanted {
@@ -69,16 +71,18 @@ impl Wanted {
             return vec![(path, " (given explicitly)")];
         }
         let names = self.file_names.iter().map(PathBuf::from);
-        // Even if it is too old: a second copy would leave two in the process.
-        if let Some(name) = names.clone().find(|name| open(name, libc::RTLD_NOLOAD).is_ok()) {
-            return vec![(name, " (already in this process)")];
+        let loaded = names.clone().filter(|name| open(name, libc::RTLD_NOLOAD).is_ok());
+        let loaded: Vec<_> = loaded.map(|name| (name, " (already in this process)")).collect();
+        if self.only_one_copy && !loaded.is_empty() {
+            return loaded;
         }
         let installed = self.patterns().into_iter().flat_map(|pattern| {
             let paths: Vec<_> = glob::glob(&pattern).into_iter().flatten().flatten().collect();
             if paths.is_empty() { vec![pattern.into()] } else { paths }
         });
-        names
-            .map(|name| (name, " (on the loader's path)"))
+        loaded
+            .into_iter()
+            .chain(names.map(|name| (name, " (on the loader's path)")))
             .chain(installed.map(|path| (path, "")))
             .collect()
     }

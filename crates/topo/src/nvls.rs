@@ -15,9 +15,21 @@ use crate::{
 const FEWEST_GPUS: usize = 3;
 
 pub(crate) const CODE: &str = "nvls-rank-order";
-pub(crate) const FIX: &str = "set NCCL_ALGO=^NVLS or NCCL_NVLS_ENABLE=0, or give the ranks their GPUs in \
-                   ascending PCI order: CUDA_DEVICE_ORDER=PCI_BUS_ID with an ascending \
-                   CUDA_VISIBLE_DEVICES";
+
+/// From 2.24, `NCCL_ALGO` can name collectives, which leaves NVLS to all-reduce. An older release
+/// does not understand that form.
+pub(crate) fn fix(settings: &Settings) -> String {
+    let narrow = "NCCL_ALGO=\"allgather:^NVLS;reducescatter:^NVLS\", which keeps NVLS for all-reduce";
+    let setting = match settings.nccl {
+        Some(version) if version.since(24) => narrow.to_owned(),
+        Some(_) => "NCCL_ALGO=^NVLS".to_owned(),
+        None => format!("{narrow} (before NCCL 2.24, NCCL_ALGO=^NVLS)"),
+    };
+    format!(
+        "set {setting}; or give the ranks their GPUs in ascending PCI order: \
+         CUDA_DEVICE_ORDER=PCI_BUS_ID with an ascending CUDA_VISIBLE_DEVICES"
+    )
+}
 
 /// The finding `nvls-rank-order`, if a communicator within one node could get its all-gather
 /// blocks in the wrong order. `devices` holds the GPU of each of its ranks, as `nvidia-smi`
@@ -42,7 +54,7 @@ pub fn nvls_rank_order(
     Some(match all_gather_order(settings, devices, topology)? {
         (found, None) => found,
         (found, Some(at)) => {
-            Finding::new(found.severity(), CODE, format!("{} [{at}]", found.message()), FIX)
+            Finding::new(found.severity(), CODE, format!("{} [{at}]", found.message()), fix(settings))
         }
     })
 }
@@ -89,7 +101,7 @@ pub(crate) fn all_gather_order(
             Some(at),
         ),
     };
-    Some((Finding::new(severity, CODE, message, FIX), at))
+    Some((Finding::new(severity, CODE, message, fix(settings)), at))
 }
 
 /// The same fault in reduce-scatter, for the releases whose all-gather is safe.
@@ -110,7 +122,7 @@ pub(crate) fn reduce_scatter_order(
          reduce-scatter may give ranks each other's blocks (inferred, never seen)",
         commas(&heads)
     );
-    Some((Finding::new(Severity::Note, "nvls-scatter-order", message, FIX), Some(at)))
+    Some((Finding::new(Severity::Note, "nvls-scatter-order", message, fix(settings)), Some(at)))
 }
 
 fn may_choose_nvls(settings: &Settings, collective: &str) -> bool {

@@ -1,6 +1,10 @@
 //! The NCCL version and the variables that a job runs under.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use mesh::text;
 
@@ -78,7 +82,24 @@ impl Settings {
     /// [`from_vars`](Self::from_vars) on this process's environment.
     pub fn from_env() -> Self {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        Self::from_vars(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+        Self::from_vars(env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    /// What NCCL would see in this process: [the environment](Self::from_env), then
+    /// `$NCCL_CONF_FILE` or `~/.nccl.conf`, then `/etc/nccl.conf`. The first value counts.
+    pub fn of_this_process() -> Self {
+        let named = env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty());
+        let own = named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
+        let mut settings = Self::from_env();
+        for path in own.into_iter().chain(["/etc/nccl.conf".into()]) {
+            settings.note_conf_file(&path);
+        }
+        settings
+    }
+
+    /// The value of a variable, unless it is unset or empty.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.text(name)
     }
 
     /// The version of NCCL.
@@ -115,6 +136,20 @@ impl Settings {
         let ours = name.starts_with("NCCL_") || name == VISIBLE_DEVICES;
         if ours && !self.vars.contains_key(name) && expectation_missed(name, value).is_none() {
             self.vars.insert(name.into(), Seen { value: value.into(), at: at.clone() });
+        }
+    }
+
+    /// Takes the variables of an `nccl.conf`, if there is one at `path`.
+    pub(crate) fn note_conf_file(&mut self, path: &Path) {
+        if !path.is_file() {
+            return;
+        }
+        let file = Source::new(&path.display().to_string());
+        let bytes = fs::read(path).unwrap_or_default();
+        for (line, text) in (1..).zip(String::from_utf8_lossy(&bytes).lines()) {
+            if let Some((name, value)) = text.split_once('=') {
+                self.note(name.trim(), value.trim(), &file.on_line(line));
+            }
         }
     }
 

@@ -1,14 +1,19 @@
 //! NCCL's collective calls: their checks, and grouping.
 
-use std::{cell::RefCell, thread, time::Duration};
+use std::cell::RefCell;
+
+use nccl_model::{Call, Kind};
 
 use crate::{
-    arithmetic::size_of_type,
     communicators::Pending,
-    control::{Fault, is_hollow},
-    kernels::{Kind, Op},
-    world::{CURRENT, IN_PROGRESS, INTERNAL, OK, World, call, require, world},
+    control::Fault,
+    kernels::Op,
+    teardown::{self, block_until_aborted},
+    world::{CURRENT, IN_PROGRESS, OK, PER_THREAD, World, call, require, world},
 };
+
+/// NCCL's number for the first 8-bit float.
+const FP8: i32 = 10;
 
 #[derive(Default)]
 struct Group {
@@ -33,6 +38,9 @@ extern "C" fn ncclGroupStart() -> i32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupEnd() -> i32 {
+    if GROUP.with_borrow(|group| group.depth == 1) {
+        teardown::free_aborted();
+    }
     call("ncclGroupEnd", |world| {
         require(in_group(), "no group is open")?;
         GROUP.with_borrow_mut(|group| group.depth -= 1);
@@ -40,50 +48,59 @@ extern "C" fn ncclGroupEnd() -> i32 {
     })
 }
 
-/// Outside any group, starts what this thread has called. It reaches the stream only when polled.
+/// Outside any group, starts what this thread has called. From a non-blocking communicator it
+/// reaches the stream only when polled.
 fn flush(world: &mut World) -> Result<i32, String> {
-    let ops = if in_group() {
-        Vec::new()
-    } else {
-        GROUP.with_borrow_mut(|group| std::mem::take(&mut group.ops))
-    };
-    let Some((stream, first)) = ops.first().map(|(stream, op)| (*stream, op.comm)) else {
+    if in_group() {
+        return Ok(OK);
+    }
+    let ops = GROUP.with_borrow_mut(|group| std::mem::take(&mut group.ops));
+    let Some((handle, first)) = ops.first().map(|(stream, op)| (*stream, op.comm)) else {
         return Ok(OK);
     };
     require(
-        ops.iter().all(|(other, _)| *other == stream),
+        ops.iter().all(|(other, _)| *other == handle),
         "a group over several streams is not modelled",
     )?;
-    let latest = world.device(CURRENT.get()).latest_launch;
-    let ordered = world.stream(stream)?.follows >= latest || !world.outstanding.contains(&latest);
-    require(ordered, "the launch is not ordered after the device's previous one")?;
+    let ops: Vec<Op> = ops.into_iter().map(|(_, op)| op).collect();
+    let config_of = |op: &Op| world.comms.get(&op.comm).map(|comm| comm.config).unwrap_or_default();
+    let config = config_of(&ops[0]);
+    require(
+        ops.iter().all(|op| config_of(op).blocking == config.blocking),
+        "a group mixes blocking and non-blocking communicators",
+    )?;
+
+    let device = CURRENT.get();
+    let latest = world.device(device).latest_launch;
+    let ordered = world.stream(handle)?.follows >= latest || !world.outstanding.contains(&latest);
+    require(
+        ordered || config.implicit_order || world.has_fault(device, Fault::Unordered),
+        "the launch is not ordered after the device's previous one",
+    )?;
+    let stream = world.resolve(handle);
+    if config.blocking {
+        world.launch(device, stream, ops);
+        return Ok(OK);
+    }
+    require(handle != PER_THREAD, "NCCL's thread has another per-thread stream than the caller")?;
     world.stream(stream)?.launching = true;
-    world
-        .start(first, Pending::Launch { stream, ops: ops.into_iter().map(|(_, op)| op).collect() });
+    world.start(first, Pending::Launch { stream, ops });
     Ok(IN_PROGRESS)
 }
 
-fn issue(
-    name: &str,
-    kind: Kind,
-    [send, receive, count]: [usize; 3],
-    dtype: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    if is_hollow() {
-        return OK;
-    }
+nccl_model::export_collectives!(issue);
+
+fn issue<F>(made: Call, _pass_on: impl FnOnce(F) -> i32) -> i32 {
     if world().has_fault(CURRENT.get(), Fault::StuckCall) {
-        while world().comms.contains_key(&comm) {
-            thread::sleep(Duration::from_millis(1));
-        }
-        return INTERNAL;
+        return block_until_aborted(made.comm);
     }
-    call(name, |world| {
+    call(made.name, |world| {
+        let Call { kind, dtype, comm, .. } = made;
         let (clique, rank, size) =
             world.ready(comm).map(|comm| (comm.clique, comm.rank, comm.size))?;
-        let bytes = count * size_of_type(dtype).ok_or("no such type")?;
+        let known = made.bytes().zip(made.ranges(rank, size));
+        let (bytes, [send, receive]) =
+            known.filter(|_| dtype < FP8 || world.version() >= 22400).ok_or("no such type")?;
         let (op, member) = match kind {
             Kind::AllReduce(op) | Kind::ReduceScatter(op) => (op, 0),
             Kind::Reduce(op, member) => (op, member),
@@ -94,119 +111,21 @@ fn issue(
             (0..5).contains(&op) && (0..size as i32).contains(&member),
             "no such operation, root or peer",
         )?;
-        let ([sent, received], in_place) = match kind {
-            Kind::AllGather => ([bytes, size * bytes], send == receive + rank * bytes),
-            Kind::ReduceScatter(_) => ([size * bytes, bytes], receive == send + rank * bytes),
-            Kind::Reduce(_, root) if root as usize != rank => ([bytes, 0], false),
-            Kind::Send(_) => ([bytes, 0], false),
-            Kind::Receive(_) => ([0, bytes], false),
-            _ => ([bytes, bytes], send == receive),
+        world.check_range(send.start, send.len())?;
+        world.check_range(receive.start, receive.len())?;
+        let in_place = match kind {
+            Kind::AllGather => send.start == receive.start + rank * bytes,
+            Kind::ReduceScatter(_) => receive.start == send.start + rank * bytes,
+            _ => send == receive,
         };
-        world.check_range(send, sent).and(world.check_range(receive, received))?;
-        let apart = sent.min(received) == 0 || send + sent <= receive || receive + received <= send;
+        let apart = send.is_empty()
+            || receive.is_empty()
+            || send.end <= receive.start
+            || receive.end <= send.start;
         require(apart || in_place, "the buffers overlap, but not as in place")?;
-        let op = Op {
-            id: world.new_id(),
-            comm,
-            clique,
-            rank,
-            size,
-            kind,
-            dtype,
-            bytes,
-            send: send..send + sent,
-            receive: receive..receive + received,
-        };
-        GROUP.with_borrow_mut(|group| group.ops.push((stream, op)));
-        flush(world)
+        let op = Op { id: world.new_id(), comm, clique, rank, size, kind, dtype, bytes, send, receive };
+        GROUP.with_borrow_mut(|group| group.ops.push((made.stream, op)));
+        // Up to 2.23, a call outside a group hides that its launch is still in progress.
+        flush(world).map(|_| OK)
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclAllReduce(
-    send: usize,
-    receive: usize,
-    count: usize,
-    dtype: i32,
-    op: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    issue("ncclAllReduce", Kind::AllReduce(op), [send, receive, count], dtype, comm, stream)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclReduce(
-    send: usize,
-    receive: usize,
-    count: usize,
-    dtype: i32,
-    op: i32,
-    root: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    issue("ncclReduce", Kind::Reduce(op, root), [send, receive, count], dtype, comm, stream)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclReduceScatter(
-    send: usize,
-    receive: usize,
-    count: usize,
-    dtype: i32,
-    op: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    issue("ncclReduceScatter", Kind::ReduceScatter(op), [send, receive, count], dtype, comm, stream)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclAllGather(
-    send: usize,
-    receive: usize,
-    count: usize,
-    dtype: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    issue("ncclAllGather", Kind::AllGather, [send, receive, count], dtype, comm, stream)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclBroadcast(
-    send: usize,
-    receive: usize,
-    count: usize,
-    dtype: i32,
-    root: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    issue("ncclBroadcast", Kind::Broadcast(root), [send, receive, count], dtype, comm, stream)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclSend(
-    send: usize,
-    count: usize,
-    dtype: i32,
-    peer: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    issue("ncclSend", Kind::Send(peer), [send, 0, count], dtype, comm, stream)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclRecv(
-    receive: usize,
-    count: usize,
-    dtype: i32,
-    peer: i32,
-    comm: usize,
-    stream: usize,
-) -> i32 {
-    issue("ncclRecv", Kind::Receive(peer), [0, receive, count], dtype, comm, stream)
 }

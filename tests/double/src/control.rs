@@ -27,20 +27,15 @@ pub enum Fault {
     StuckFinalize,
     /// An abort takes four seconds.
     SlowAbort,
-    /// The library says that it is 2.17.1.
-    TooOld,
-}
-
-/// While set, collectives and events do nothing and take no lock, for timing a caller alone.
-pub static HOLLOW: AtomicBool = AtomicBool::new(false);
-
-pub fn is_hollow() -> bool {
-    HOLLOW.load(Ordering::Relaxed)
+    /// Launches need no order between them, as where the user has asked for overlap.
+    Unordered,
+    /// The device has memory for only one allocation of a MiB or more.
+    LittleMemory,
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn double_set_hollow(hollow: bool) {
-    HOLLOW.store(hollow, Ordering::Relaxed);
+extern "C" fn double_set_version(device: i32, version: i32) {
+    world().device(device).version = Some(version);
 }
 
 pub static FORBIDDEN: AtomicBool = AtomicBool::new(false);
@@ -64,7 +59,8 @@ extern "C" fn double_inject(device: i32, name: *const c_char) {
         b"absent-from-split" => Some(Fault::AbsentFromSplit),
         b"stuck-finalize" => Some(Fault::StuckFinalize),
         b"slow-abort" => Some(Fault::SlowAbort),
-        b"too-old" => Some(Fault::TooOld),
+        b"unordered" => Some(Fault::Unordered),
+        b"little-memory" => Some(Fault::LittleMemory),
         _ => None,
     };
 }
@@ -78,6 +74,8 @@ extern "C" fn double_report(
     context: usize,
 ) {
     let mut world = world();
+    // What is freed in stream order goes only while someone polls.
+    world.run_kernels();
     let lines = match kind {
         0 => world.device(device).breaches.clone(),
         1 => world.device(device).log.clone(),
@@ -92,7 +90,8 @@ extern "C" fn double_report(
             let streams = world
                 .streams
                 .values()
-                .filter(|stream| stream.device == device && !stream.destroyed)
+                .filter(|stream| stream.device == device)
+                .filter(|stream| !stream.destroyed && !stream.is_per_thread)
                 .map(|_| "stream");
             comms.chain(memory).chain(streams).map(str::to_owned).collect()
         }

@@ -1,17 +1,14 @@
-//! The CUDA runtime.
+//! The CUDA runtime's devices, streams and events.
 
 use std::{ffi::c_char, thread, time::Duration};
 
 use crate::{
-    control::is_hollow,
     kernels::Item,
-    world::{Allocation, CURRENT, Event, OK, Stream, call, put, require},
+    world::{CURRENT, Event, OK, call, put},
 };
 
-const NO_MEMORY: i32 = 2;
 const NOT_READY: i32 = 600;
 const DEVICES: i32 = 1 << 20;
-const MOST_BYTES: usize = 1 << 30;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cudaSetDevice(device: i32) -> i32 {
@@ -29,35 +26,10 @@ extern "C" fn cudaGetErrorString(_: i32) -> *const c_char {
     c"the double's CUDA error".as_ptr()
 }
 
+/// The only attribute that meshplan asks for is the compute capability.
 #[unsafe(no_mangle)]
-pub extern "C" fn cudaMalloc(out: *mut usize, bytes: usize) -> i32 {
-    call("cudaMalloc", |world| {
-        require(CURRENT.get() >= 0, "no device was chosen")?;
-        if bytes > MOST_BYTES {
-            return Ok(NO_MEMORY);
-        }
-        let mut words = vec![0xdead_beef_dead_beef; bytes.div_ceil(8).max(1)];
-        let address = words.as_mut_ptr().expose_provenance();
-        world
-            .allocations
-            .insert(address, Allocation { device: CURRENT.get(), bytes, _words: words });
-        Ok(put(out, address))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn cudaFree(address: usize) -> i32 {
-    call("cudaFree", |world| {
-        let range =
-            address..address + world.allocations.get(&address).ok_or("no such memory")?.bytes;
-        let mut queued = world.streams.values().flat_map(|stream| &stream.items);
-        require(
-            !queued.any(|item| item.touches(&range, &world.outstanding)),
-            "queued work still uses the memory",
-        )?;
-        world.allocations.remove(&address);
-        Ok(OK)
-    })
+extern "C" fn cudaDeviceGetAttribute(value: *mut i32, _: i32, _: i32) -> i32 {
+    put(value, 9)
 }
 
 fn enqueue(name: &str, stream: usize, item: Item) -> i32 {
@@ -85,10 +57,14 @@ extern "C" fn cudaMemsetAsync(to: usize, value: i32, bytes: usize, stream: usize
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cudaStreamCreateWithFlags(out: *mut usize, _: u32) -> i32 {
-    call("cudaStreamCreateWithFlags", |world| {
-        let id = world.new_id();
-        world.streams.insert(id, Stream { device: CURRENT.get(), ..Stream::default() });
-        Ok(put(out, id))
+    call("cudaStreamCreateWithFlags", |world| Ok(put(out, world.new_stream())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaStreamCreateWithPriority(out: *mut usize, _: u32, priority: i32) -> i32 {
+    call("cudaStreamCreateWithPriority", |world| {
+        world.log(format!("stream priority={priority}"));
+        Ok(put(out, world.new_stream()))
     })
 }
 
@@ -145,9 +121,6 @@ pub extern "C" fn cudaEventCreateWithFlags(out: *mut usize, _: u32) -> i32 {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cudaEventRecord(event: usize, stream: usize) -> i32 {
-    if is_hollow() {
-        return OK;
-    }
     call("cudaEventRecord", |world| {
         let record = world.new_id();
         let stream = world.stream(stream)?;
@@ -161,10 +134,8 @@ pub extern "C" fn cudaEventRecord(event: usize, stream: usize) -> i32 {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cudaEventQuery(event: usize) -> i32 {
-    if is_hollow() {
-        return OK;
-    }
     call("cudaEventQuery", |world| {
+        world.check_capture_allows()?;
         world.run_kernels();
         let record = world.events.get(&event).ok_or("no such event")?.record;
         Ok(if world.outstanding.contains(&record) { NOT_READY } else { OK })

@@ -3,6 +3,7 @@
 
 use crate::{
     cuda::*,
+    memory::{cudaFree, cudaMalloc},
     world::{CURRENT, OK, put},
 };
 

@@ -1,23 +1,13 @@
 //! Runs what is on the streams. Calls that do not match hang, as they do on GPUs.
 
-use std::{collections::BTreeSet, ops::Range, ptr};
+use std::{collections::BTreeSet, ops::Range};
+
+use nccl_model::{Kind, reduce};
 
 use crate::{
-    arithmetic::reduce,
     control::Fault,
     world::{REMOTE, World},
 };
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    AllReduce(i32),
-    Reduce(i32, i32),
-    ReduceScatter(i32),
-    AllGather,
-    Broadcast(i32),
-    Send(i32),
-    Receive(i32),
-}
 
 #[derive(Clone)]
 pub struct Op {
@@ -37,6 +27,7 @@ pub struct Op {
 pub enum Item {
     Copy { to: usize, from: usize, bytes: usize },
     Fill { to: usize, value: u8, bytes: usize },
+    Free(usize),
     Record(usize),
     Wait(usize),
     Kernel { id: usize, ops: Vec<Op> },
@@ -54,32 +45,20 @@ impl Item {
                     .flat_map(|op| [&op.send, &op.receive]);
                 ranges.filter(|range| !range.is_empty()).any(|range| memory.contains(&range.start))
             }
-            Self::Record(_) | Self::Wait(_) => false,
+            Self::Free(_) | Self::Record(_) | Self::Wait(_) => false,
         }
     }
 }
 
 fn read(range: &Range<usize>) -> Vec<u8> {
-    if range.is_empty() {
-        return Vec::new();
-    }
-    // SAFETY: the range is device memory, which `cudaFree` refuses to free while work refers to it,
-    // or host memory that the C interface obliges its caller to keep until the stream is idle.
-    unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(range.start), range.len()) }
-        .to_vec()
+    // SAFETY: the range is device memory, which is never freed while work refers to it, or host
+    // memory that the C interface obliges its caller to keep until the stream is idle.
+    unsafe { nccl_model::read(range) }
 }
 
 fn write(to: usize, bytes: &[u8]) {
-    if !bytes.is_empty() {
-        // SAFETY: as in `read`, and `bytes` is a copy.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                bytes.as_ptr(),
-                ptr::with_exposed_provenance_mut(to),
-                bytes.len(),
-            )
-        };
-    }
+    // SAFETY: as in `read`, and `bytes` is a copy.
+    unsafe { nccl_model::write(to, bytes) }
 }
 
 impl World {
@@ -123,6 +102,7 @@ impl World {
                     Item::Record(id) | Item::Kernel { id, .. } => _ = self.outstanding.remove(&id),
                     Item::Copy { to, from, bytes } => write(to, &read(&(from..from + bytes))),
                     Item::Fill { to, value, bytes } => write(to, &vec![value; bytes]),
+                    Item::Free(address) => _ = self.allocations.remove(&address),
                     Item::Wait(_) => {}
                 }
                 stream.items.pop_front();

@@ -2,15 +2,20 @@
 //!
 //! Ranks are threads, and devices are numbers, so tests keep apart by using different ones. It moves
 //! real data, but only while someone polls, so whatever relies on timing instead of ordering reads
-//! stale values. It takes the least convenient behaviour that any NCCL version has, and records each
-//! breach of NCCL's rules against the device.
+//! stale values. Each device reports a version, which decides what NCCL offers there. A
+//! non-blocking communicator has the least convenient behaviour of any version. Each breach of
+//! NCCL's or CUDA's rules is recorded against the device.
 #![allow(unsafe_code, reason = "it is all FFI edge")]
 #![allow(non_snake_case, reason = "the names are NCCL's and CUDA's")]
 
-mod arithmetic;
+mod capture;
 mod collectives;
 mod communicators;
+mod config;
 mod control;
+mod jobs;
+mod memory;
+mod teardown;
 mod cuda;
 mod driver;
 mod kernels;

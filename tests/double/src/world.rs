@@ -6,15 +6,19 @@ use std::{
     sync::{LazyLock, Mutex, MutexGuard},
 };
 
-use crate::{communicators::Comm, control::Fault, kernels::Item};
+use crate::{communicators::Comm, control::Fault, kernels::Item, memory::Allocation};
 
 pub const OK: i32 = 0;
 pub const INTERNAL: i32 = 3;
 pub const BREACH: i32 = 5;
 pub const REMOTE: i32 = 6;
 pub const IN_PROGRESS: i32 = 7;
+/// `cudaStreamPerThread`.
+pub const PER_THREAD: usize = 2;
+const OLDEST_VERSION: i32 = 21801;
 
 thread_local! {
+    static OWN_STREAM: Cell<usize> = const { Cell::new(0) };
     /// Not 0 as in CUDA, so that a thread that never chose a device stands out.
     pub static CURRENT: Cell<i32> = const { Cell::new(-1) };
 }
@@ -42,12 +46,10 @@ pub struct Device {
     pub log: Vec<String>,
     /// The id of the latest kernel.
     pub latest_launch: usize,
-}
-
-pub struct Allocation {
-    pub device: i32,
-    pub bytes: usize,
-    pub _words: Vec<u64>,
+    /// What `ncclGetVersion` gives, where a test has chosen it.
+    pub version: Option<i32>,
+    /// The stream that captures a graph.
+    pub capturing: Option<usize>,
 }
 
 #[derive(Default)]
@@ -59,6 +61,7 @@ pub struct Stream {
     /// NCCL has yet to put a launch here, and the stream must be left alone.
     pub launching: bool,
     pub destroyed: bool,
+    pub is_per_thread: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -109,7 +112,38 @@ impl World {
         self.devices.get(&device).is_some_and(|device| device.fault == Some(fault))
     }
 
-    pub fn stream(&mut self, id: usize) -> Result<&mut Stream, String> {
+    /// The version of NCCL on the current device.
+    pub fn version(&mut self) -> i32 {
+        self.device(CURRENT.get()).version.unwrap_or(OLDEST_VERSION)
+    }
+
+    pub fn log(&mut self, line: String) {
+        self.device(CURRENT.get()).log.push(line);
+    }
+
+    pub fn new_stream(&mut self) -> usize {
+        let id = self.new_id();
+        self.streams.insert(id, Stream { device: CURRENT.get(), ..Stream::default() });
+        id
+    }
+
+    /// The stream that `handle` means on this thread.
+    pub fn resolve(&mut self, handle: usize) -> usize {
+        if handle != PER_THREAD {
+            return handle;
+        }
+        if OWN_STREAM.get() == 0 {
+            let id = self.new_stream();
+            self.streams.entry(id).and_modify(|stream| stream.is_per_thread = true);
+            OWN_STREAM.set(id);
+        }
+        OWN_STREAM.get()
+    }
+
+    /// A stream that may be given work.
+    pub fn stream(&mut self, handle: usize) -> Result<&mut Stream, String> {
+        let id = self.resolve(handle);
+        require(self.device(CURRENT.get()).capturing != Some(id), "the stream is capturing")?;
         let stream =
             self.streams.get_mut(&id).filter(|stream| !stream.destroyed).ok_or("no such stream")?;
         require(stream.device == CURRENT.get(), "the stream is not of the current device")?;

@@ -15,11 +15,12 @@ use super::{
     task::Task,
 };
 use crate::{
-    backend::Engine,
+    backend::{Engine, Ordered, Owner},
     call::{Call, Region, leading},
     context::{Context, Tag},
     error::Result,
     health::no_thread,
+    open_mesh::closed,
 };
 
 /// Runs batches on the engine's worker thread, one after another.
@@ -53,7 +54,30 @@ struct Agenda {
 #[derive(Default)]
 pub struct HostQueue(AtomicU64);
 
+impl Ordered for HostQueue {
+    fn wait_for(&self, other: &Self) -> Result<()> {
+        self.0.fetch_max(other.0.load(Ordering::Relaxed), Ordering::Relaxed);
+        Ok(())
+    }
+}
+
 impl HostEngine {
+    /// Waits until no queued work uses `memory`.
+    pub(super) fn wait_for_users_of(&self, memory: &Arc<HostMemory>) -> Result<()> {
+        self.wait_until(|agenda| Arc::strong_count(memory) == 1 || agenda.unfinished.is_empty())
+    }
+
+    fn wait_until(&self, ready: impl Fn(&Agenda) -> bool) -> Result<()> {
+        self.agenda.until(|agenda| {
+            self.context.health.check()?;
+            match ready(agenda) {
+                // An owned communicator can queue work while its mesh closes.
+                false if agenda.stopped => Err(closed()),
+                is_ready => Ok(is_ready.then_some(())),
+            }
+        })
+    }
+
     /// `runner` is called on the worker thread, which keeps what it makes.
     pub(crate) fn start<R: Runner>(
         context: Arc<Context>,
@@ -97,11 +121,17 @@ impl Engine for HostEngine {
         HostMemory::zeroed(bytes)
     }
 
-    fn check_reachable(&self, _: &HostMemory) -> Result<()> {
-        Ok(())
+    #[allow(unsafe_code, reason = "it hands over a buffer")]
+    unsafe fn borrow(&self, pointer: *mut u8, bytes: usize, owner: Owner) -> HostMemory {
+        // SAFETY: this function's own contract.
+        unsafe { HostMemory::borrowed(pointer, bytes, owner) }
     }
 
-    fn queue(&self) -> Result<HostQueue> {
+    fn check_reachable(&self, memory: &HostMemory) -> Result<()> {
+        super::access::check_not_lent(memory)
+    }
+
+    fn queue(&self, _priority: i32) -> Result<HostQueue> {
         Ok(HostQueue::default())
     }
 
@@ -124,9 +154,7 @@ impl Engine for HostEngine {
     }
 
     fn wait(&self, work: u64) -> Result<()> {
-        self.agenda.until(|agenda| {
-            self.context.health.check().map(|()| (agenda.done >= work).then_some(()))
-        })
+        self.wait_until(|agenda| agenda.done >= work)
     }
 
     fn order(&self, work: u64, queue: &HostQueue) -> Result<()> {
@@ -153,9 +181,7 @@ impl Engine for HostEngine {
     }
 
     fn close(&self) -> Result<()> {
-        self.agenda.until(|agenda| {
-            self.context.health.check().map(|()| agenda.unfinished.is_empty().then_some(()))
-        })
+        self.wait_until(|agenda| agenda.unfinished.is_empty())
     }
 
     fn abort(&self) {

@@ -1,27 +1,39 @@
-//! Buffers in host memory. Ranks that are threads hand them to each other by `Arc`, and lock them for one
-//! short step at a time, never while waiting for a peer.
+//! Buffers in host memory. Ranks that are threads hand them to each other by `Arc`, and lock them
+//! for one short step at a time, never while waiting for a peer.
 
 use std::{cmp::Ordering, ops::Range, sync::Arc};
 
-use super::sync::{RwLock, held};
-use crate::{CommError, backend::Addressed, call::Region, error::Result};
+use super::{
+    storage::Storage,
+    sync::{RwLock, held},
+};
+use crate::{CommError, backend::{Addressed, Owner}, call::Region, error::Result};
 
 /// The bytes handled under one lock: few enough to stay in cache, and to let other ranks in.
 pub(crate) const STEP: usize = 64 << 10;
 
 pub struct HostMemory {
-    /// In words, so that every element type is aligned.
-    words: RwLock<Vec<u64>>,
+    storage: RwLock<Storage>,
     address: usize,
 }
 
 impl HostMemory {
     pub(crate) fn zeroed(bytes: usize) -> Result<Self> {
-        let words: Vec<u64> =
-            bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(8)).map_err(|()| {
-                CommError::unavailable(format!("cannot allocate {bytes} bytes of host memory"))
-            })?;
-        Ok(Self { address: words.as_ptr().addr(), words: RwLock::new(words) })
+        Storage::zeroed(bytes).map(Self::new).ok_or_else(|| {
+            CommError::unavailable(format!("cannot allocate {bytes} bytes of host memory"))
+        })
+    }
+
+    /// # Safety
+    /// As [`Storage::borrowed`].
+    #[allow(unsafe_code, reason = "it hands over a buffer")]
+    pub(crate) unsafe fn borrowed(pointer: *mut u8, bytes: usize, owner: Owner) -> Self {
+        // SAFETY: this function's own contract.
+        Self::new(unsafe { Storage::borrowed(pointer, bytes, owner) })
+    }
+
+    fn new(storage: Storage) -> Self {
+        Self { address: storage.bytes(0..0).as_ptr().addr(), storage: RwLock::new(storage) }
     }
 }
 
@@ -50,8 +62,12 @@ impl Span {
         Self { memory: Arc::clone(&self.memory), start: self.start + bytes.start, len: bytes.len() }
     }
 
+    fn within_memory(&self, bytes: Range<usize>) -> Range<usize> {
+        self.start + bytes.start..self.start + bytes.end
+    }
+
     pub fn read<R>(&self, bytes: Range<usize>, read: impl FnOnce(&[u8]) -> R) -> R {
-        read(&bytemuck::cast_slice(&held(self.memory.words.read()))[self.start..][bytes])
+        read(held(self.memory.storage.read()).bytes(self.within_memory(bytes)))
     }
 
     /// Reads the same `bytes` of two spans at once.
@@ -65,29 +81,27 @@ impl Span {
                 other.read(bytes.clone(), |theirs| self.read(bytes, |own| read(own, theirs)))
             }
             Ordering::Equal => {
-                let words = held(self.memory.words.read());
-                let all: &[u8] = bytemuck::cast_slice(&words);
-                read(&all[self.start..][bytes.clone()], &all[other.start..][bytes]);
+                let storage = held(self.memory.storage.read());
+                let own = storage.bytes(self.within_memory(bytes.clone()));
+                read(own, storage.bytes(other.within_memory(bytes)));
             }
         }
     }
 
-    pub fn write(&self, bytes: Range<usize>, write: impl FnOnce(&mut [u8])) {
-        write(
-            &mut bytemuck::cast_slice_mut(&mut held(self.memory.words.write()))[self.start..]
-                [bytes],
-        );
+    pub fn write<R>(&self, bytes: Range<usize>, write: impl FnOnce(&mut [u8]) -> R) -> R {
+        write(held(self.memory.storage.write()).bytes_mut(self.within_memory(bytes)))
     }
 
     /// `source` has this span's length.
     pub fn copy_from(&self, source: &Self) {
-        if Arc::ptr_eq(&self.memory, &source.memory) {
-            if self.start != source.start {
-                let words = &mut *held(self.memory.words.write());
-                bytemuck::cast_slice_mut::<u64, u8>(words)
-                    .copy_within(source.start..source.start + self.len, self.start);
-            }
+        // Addresses are compared, since two borrowed buffers can cover the same bytes.
+        if self.memory.address + self.start == source.memory.address + source.start {
             return;
+        }
+        if Arc::ptr_eq(&self.memory, &source.memory) {
+            let end = self.start.max(source.start) + self.len;
+            let mut storage = held(self.memory.storage.write());
+            return storage.bytes_mut(0..end).copy_within(source.within_memory(0..self.len), self.start);
         }
         // Two locks are always taken in one order, so that opposite copies cannot deadlock.
         let source_first = Arc::as_ptr(&source.memory) < Arc::as_ptr(&self.memory);

@@ -8,6 +8,7 @@ use std::{
 use launch::{DeviceId, Launch};
 use mesh::{Finding, Rank, Severity, text::shown};
 use serde::{Deserialize, Serialize};
+use topo::Settings;
 
 use super::layout::{Layout, by_first_appearance};
 use crate::{
@@ -30,22 +31,26 @@ pub(super) struct Machine {
     host_id: Option<String>,
     /// NVML's cluster UUID and clique id.
     fabric: Option<String>,
-    /// The indices in `CUDA_VISIBLE_DEVICES`, and this rank's ordinal if its launcher tells.
-    visible: Vec<u32>,
+    /// The indices in `CUDA_VISIBLE_DEVICES`; `None` where it is not set.
+    visible: Option<Vec<u32>>,
+    /// This rank's CUDA ordinal, if its launcher or its back end tells.
     ordinal: Option<u32>,
 }
 
 impl Machine {
-    pub fn this(launch: &Launch) -> Self {
+    pub fn this(launch: &Launch, chosen_device: Option<u32>) -> Self {
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let visible = launch.visible_devices().map_or(&[][..], |visible| visible.devices());
+        let visible = launch.visible_devices().map(|visible| {
+            visible.devices().iter().map_while(DeviceId::index).take(MOST_DEVICES).collect()
+        });
+        let settings = Settings::of_this_process();
         Self {
-            visible: visible.iter().map_while(DeviceId::index).take(MOST_DEVICES).collect(),
-            ordinal: launch.device().ok(),
+            visible,
+            ordinal: chosen_device.or(launch.device().ok()),
             name: gethostname::gethostname().to_string_lossy().into_owned(),
             boot_id: boot_id.trim().to_owned(),
             host_id: launch.contact().host_id.clone(),
-            fabric: fabric(),
+            fabric: fabric(&settings),
         }
     }
 
@@ -59,20 +64,34 @@ impl Machine {
     }
 }
 
+/// Names the NVLink domain that NCCL will put this machine in. Its variables can replace what NVML says.
 #[cfg(all(feature = "nccl", unix))]
-fn fabric() -> Option<String> {
-    let variable = |name| std::env::var(name).ok().map(|value| value.trim().to_owned());
-    if variable("NCCL_MNNVL_ENABLE").as_deref() == Some("0") {
+fn fabric(settings: &Settings) -> Option<String> {
+    const UNSET: &str = "-1";
+    const BY_RACK: &str = "-2";
+    let variable = |name| settings.get(name).map(str::trim).filter(|&value| value != UNSET);
+    if variable("NCCL_MNNVL_ENABLE") == Some("0") {
         return None;
     }
-    static FABRIC: std::sync::OnceLock<Option<([u8; 16], u32)>> = std::sync::OnceLock::new();
-    let (cluster, clique) = (*FABRIC.get_or_init(nccl_sys::nvlink_fabric))?;
-    let chosen = variable("NCCL_MNNVL_CLIQUE_ID").and_then(|id| id.parse().ok());
-    Some(format!("{:032x}/{}", u128::from_be_bytes(cluster), chosen.unwrap_or(clique)))
+    static FABRIC: std::sync::OnceLock<Option<nccl_sys::Fabric>> = std::sync::OnceLock::new();
+    let fabric = (*FABRIC.get_or_init(nccl_sys::nvlink_fabric))?;
+    let hex = |bytes| format!("{:032x}", u128::from_be_bytes(bytes));
+    let cluster = match variable("NCCL_MNNVL_UUID") {
+        Some("0") => return None,
+        Some(uuid) => uuid.to_owned(),
+        None if fabric.cluster == [0; 16] => return None,
+        None => hex(fabric.cluster),
+    };
+    let clique = match variable("NCCL_MNNVL_CLIQUE_ID") {
+        Some(BY_RACK) => hex(fabric.rack?),
+        Some(clique) => clique.to_owned(),
+        None => fabric.clique.to_string(),
+    };
+    Some(format!("{cluster}/{clique}"))
 }
 
 #[cfg(not(all(feature = "nccl", unix)))]
-fn fabric() -> Option<String> {
+fn fabric(_: &Settings) -> Option<String> {
     None
 }
 
@@ -175,17 +194,20 @@ fn device_orders(cards: &[Card<Machine>], nodes: &[u32]) -> Vec<(u32, Vec<u32>)>
     let mut by_node: BTreeMap<u32, Vec<Option<u32>>> = BTreeMap::new();
     for (Card { body, .. }, &node) in cards.iter().zip(nodes) {
         let devices = by_node.entry(node).or_default();
-        devices.push(
-            body.visible
-                .get(body.ordinal.map_or(devices.len(), |ordinal| ordinal as usize))
-                .copied(),
-        );
+        let ordinal = body.ordinal.unwrap_or(devices.len() as u32);
+        devices.push(match &body.visible {
+            Some(visible) => visible.get(ordinal as usize).copied(),
+            None => Some(ordinal),
+        });
     }
     let known = by_node.into_iter().filter_map(|(node, devices)| {
         Some((node, devices.into_iter().collect::<Option<Vec<_>>>()?))
     });
+    // Ranks that seem to share a GPU see different ones, as in containers, or will fail to open.
+    let is_distinct = |order: &[u32]| HashSet::<&u32>::from_iter(order).len() == order.len();
     let mut seen = HashSet::new();
     known
+        .filter(|(_, order)| order.len() <= MOST_DEVICES && is_distinct(order))
         .filter(|(_, order)| !order.is_sorted() && seen.insert(order.clone()))
         .take(MOST_DEVICE_ORDERS)
         .collect()

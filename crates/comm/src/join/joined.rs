@@ -4,6 +4,7 @@ use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use launch::Launch;
 use mesh::{Cluster, ClusterBuilder, Finding, Plan, Rank, Severity, text::counted};
+use topo::{Evidence, NcclVersion, Settings, Topology, nvls_rank_order};
 
 use super::{
     Venue,
@@ -13,6 +14,7 @@ use super::{
 use crate::{
     Backend, CommError, CommErrorKind, OpenMesh, OpenOptions,
     agree::{self, Hello},
+    backend::Engine,
     error::Result,
     open::Seat,
 };
@@ -150,11 +152,30 @@ impl Joined {
         self.census.oddities.iter().map(Oddity::finding).chain(miscounted).collect()
     }
 
-    /// For the command: up to four nodes whose ranks have their GPUs out of order, with the index
-    /// of each rank's.
-    #[doc(hidden)]
-    pub fn device_orders(&self) -> &[(u32, Vec<u32>)] {
-        &self.census.device_orders
+    /// `nvls-rank-order`, for the first node whose ranks have their GPUs in an order in which an
+    /// NVLS all-gather goes wrong. Without a `topology`, nodes are taken to be built like this
+    /// machine. [`open`](Self::open) on NCCL makes this check by itself.
+    pub fn nvls_finding(
+        &self,
+        nccl: Option<NcclVersion>,
+        topology: Option<&Topology>,
+    ) -> Option<Finding> {
+        let orders = &self.census.device_orders;
+        if orders.is_empty() {
+            return None;
+        }
+        let mut settings = Settings::of_this_process();
+        if let Some(version) = nccl {
+            settings = settings.nccl(version);
+        }
+        let this_machine = topology.is_none().then(|| Evidence::this_machine().topology()).flatten();
+        let topology = topology.or(this_machine.as_ref());
+        orders.iter().find_map(|(node, devices)| {
+            let found = nvls_rank_order(&settings, devices, topology)?;
+            let ranks = mesh::text::ranges(self.cluster.ranks_on(*node));
+            let message = format!("on the node of ranks {ranks}, {}", found.message());
+            Some(Finding::new(found.severity(), found.code(), message, found.fix()))
+        })
     }
 
     /// Checks that every rank has this plan, and opens nothing.
@@ -192,6 +213,10 @@ impl Joined {
         let placement = self.check_placement(plan.cluster());
         let mut mesh = OpenMesh::open_at(&self.seat, backend, plan, placement, options)?;
         mesh.venue = Some(Arc::clone(&self.venue));
+        mesh.add_findings(self.findings());
+        if let Some(version) = mesh.shared.engine.nccl_version() {
+            mesh.add_findings(self.nvls_finding(Some(version), None));
+        }
         Ok(mesh)
     }
 

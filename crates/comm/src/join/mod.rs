@@ -37,6 +37,7 @@ const SETTLE: Duration = Duration::from_millis(100);
 pub struct Rendezvous {
     launch: Launch,
     place: Option<Place>,
+    chosen_device: Option<u32>,
 }
 
 impl Rendezvous {
@@ -50,7 +51,7 @@ impl Rendezvous {
 
     /// As the rank that `launch` describes.
     pub fn new(launch: Launch) -> Self {
-        Self { launch, place: None }
+        Self { launch, place: None, chosen_device: None }
     }
 
     /// Meets where `place` says, in the form of `MESHPLAN_STORE`: `HOST:PORT` for a store that a
@@ -79,9 +80,9 @@ impl Rendezvous {
     /// The variables name no place to meet, the store is out of reach, or a rank is missing, is
     /// claimed twice, or has another world size. All ranks that came get the same error.
     pub fn join(self, deadline: Duration) -> Result<Joined> {
-        let Self { launch, place } = self;
+        let Self { launch, place, chosen_device } = self;
         let _span = tracing::info_span!("join", rank = launch.rank().0).entered();
-        let (start, machine) = (std::time::Instant::now(), Machine::this(&launch));
+        let (start, machine) = (std::time::Instant::now(), Machine::this(&launch, chosen_device));
         let place = place.map_or_else(|| Place::of(&launch), Ok)?;
         let (venue, board) = Venue::enter(place, &launch, &machine.name, deadline)
             .map_err(|error| error.during("join", "world"))?;
@@ -103,8 +104,9 @@ impl<B: Backend> OpenMesh<B> {
     /// Takes a process that torchrun, srun or mpirun started to an open mesh: it joins the job,
     /// resolves `request` against the nodes that the ranks are really on, and opens the plan.
     ///
-    /// To choose the store, or to see the cluster first, use [`Rendezvous`]. Warnings about the
-    /// hosts go to `tracing`.
+    /// To choose the store, or to see the cluster first, use [`Rendezvous`]. Read
+    /// [`findings`](Self::findings) before you train: it warns of odd hosts, and of an order of
+    /// devices in which NCCL's all-gather goes wrong.
     ///
     /// # Errors
     /// As [`Rendezvous::join`] and [`Joined::open`], and a request that does not fit the cluster.
@@ -119,10 +121,9 @@ impl<B: Backend> OpenMesh<B> {
     /// # Ok::<(), CommError>(())
     /// ```
     pub fn join(backend: B, request: &Request, options: &OpenOptions) -> Result<Self> {
-        let job = Rendezvous::from_env()?.join(options.join_deadline)?;
-        for finding in job.findings() {
-            tracing::warn!(code = finding.code(), fix = finding.fix(), "{}", finding.message());
-        }
+        let rendezvous =
+            Rendezvous { chosen_device: backend.chosen_device(), ..Rendezvous::from_env()? };
+        let job = rendezvous.join(options.join_deadline)?;
         let plan =
             request.resolve(job.cluster()).inspect_err(|error| job.abort(&error.to_string()));
         job.open(backend, &plan.map_err(CommError::from)?, options)

@@ -3,6 +3,7 @@
 
 use std::{convert::identity, ops::Range};
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use mpi::{
     collective::SystemOperation,
@@ -48,7 +49,7 @@ pub(super) fn collective(task: &Task, group: &SimpleCommunicator, waiter: &mut W
         return exchange(task, group, waiter);
     };
     let call = Reduction { task, group, op, waiter };
-    // MPI has no 16-bit floats, and some implementations saturate 8-bit sums.
+    // MPI has no floats under 32 bits, and some implementations saturate 8-bit sums.
     match task.dtype {
         DType::I8 => call.run::<i8, i32>(i32::from, |wide| wide as i8),
         DType::U8 => call.run::<u8, u32>(u32::from, |wide| wide as u8),
@@ -58,6 +59,8 @@ pub(super) fn collective(task: &Task, group: &SimpleCommunicator, waiter: &mut W
         DType::U64 => call.run::<u64, u64>(identity, identity),
         DType::F16 => call.run::<f16, f32>(f32::from, identity),
         DType::Bf16 => call.run::<bf16, f32>(f32::from, identity),
+        DType::F8E4M3 => call.run::<F8E4M3, f32>(f32::from, identity),
+        DType::F8E5M2 => call.run::<F8E5M2, f32>(f32::from, identity),
         DType::F32 => call.run::<f32, f32>(identity, identity),
         DType::F64 => call.run::<f64, f64>(identity, identity),
     }

@@ -35,6 +35,7 @@ impl Mpi {
 }
 
 impl Backend for Mpi {}
+impl crate::HostBackend for Mpi {}
 
 impl Driver for Mpi {
     type Engine = HostEngine;

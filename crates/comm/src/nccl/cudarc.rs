@@ -1,10 +1,10 @@
 //! cudarc's slices and streams, without `unsafe` for the caller.
 
-use std::{ptr, sync::Arc};
+use std::{mem, ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
-use super::{Nccl, device::Event};
+use super::{Nccl, memory::Origin};
 use crate::{Buffer, CommError, Element, OpenMesh, Stream, communicator::require, error::Result};
 
 impl OpenMesh<Nccl> {
@@ -28,13 +28,11 @@ impl OpenMesh<Nccl> {
         mut slice: CudaSlice<T>,
         stream: &Stream<Nccl>,
     ) -> Result<Buffer<Nccl, T>> {
-        let (queue, theirs, len) =
-            (stream.queue_in(&self.shared)?, Arc::clone(slice.stream()), slice.len());
+        let theirs = Arc::clone(slice.stream());
         let their_stream = self.cudarc_stream(&theirs)?;
+        let len = slice.len();
         let (address, _) = slice.device_ptr_mut(&theirs);
-        let device = self.shared.engine.device();
-        let event = device.bind().and_then(|()| Event::create(device))?;
-        their_stream.queue.record(&event).and_then(|()| queue.follow(&event))?;
+        stream.wait_for(&their_stream)?;
         // SAFETY: the slice owns these elements on this device, and moves in as their owner.
         unsafe {
             self.borrow_buffer(ptr::with_exposed_provenance_mut(address as usize), len, slice)
@@ -47,25 +45,27 @@ impl OpenMesh<Nccl> {
     /// # Errors
     /// It was not adopted, another mesh still uses it, or this one has failed. It is then freed.
     pub fn release_cudarc<T: Element>(&self, buffer: Buffer<Nccl, T>) -> Result<CudaSlice<T>> {
-        self.shared.engine.wait_until(|ledger| {
-            Ok(Arc::strong_count(&buffer.memory) == 1 || ledger.oldest_running().is_none())
+        let engine = &self.shared.engine;
+        engine.wait_until(|in_flight| {
+            let idle_references = 1 + in_flight.registrations.references_to(&buffer.memory);
+            Ok(Arc::strong_count(&buffer.memory) == idle_references
+                || in_flight.oldest_running().is_none())
         })?;
+        let is_this = |memory: &Arc<_>| Arc::ptr_eq(memory, &buffer.memory);
+        let deregistered = engine.state.enter().and_then(|mut in_flight| {
+            in_flight.registrations.deregister(&engine.state.handles, is_this, drop)
+        });
+        deregistered.map_err(|error| engine.fatal(error))?;
+
         let refusal = || {
             CommError::invalid(
                 "the buffer did not come from `adopt_cudarc`, or another mesh still uses it",
             )
         };
-        let mut memory = Arc::into_inner(buffer.memory)
-            .filter(|memory| memory.owner.is_some())
-            .ok_or_else(refusal)?;
-        // With no owner and no pointer, dropping it frees nothing.
-        memory.pointer = ptr::null_mut();
-        memory
-            .owner
-            .take()
-            .and_then(|owner| owner.downcast().ok())
-            .map(|slice| *slice)
-            .ok_or_else(refusal)
+        let mut memory = Arc::into_inner(buffer.memory).ok_or_else(refusal)?;
+        let Origin::Borrowed(owner) = &mut memory.origin else { return Err(refusal()) };
+        let slice = mem::replace(owner, Box::new(())).downcast().map_err(|_| refusal())?;
+        Ok(*slice)
     }
 
     fn check_context(&self, context: &CudaContext) -> Result<()> {

@@ -1,32 +1,20 @@
-//! One CUDA device, and its memory, streams and events.
+//! One CUDA device, and the runtime's result codes as errors.
 
-use std::{
-    any::Any,
-    ffi::{c_int, c_void},
-    path::Path,
-    process, ptr,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{ffi::c_int, path::Path, process};
 
-use nccl_sys::{CUDA_NOT_READY, Cuda, CudaEvent, bindings::cudaStream_t};
+use nccl_sys::{CUDA_NOT_READY, Cuda, CudaCalls};
 
 use super::library::text;
-use crate::{CommError, CommErrorKind, backend::Addressed, call::Region, error::Result};
+use crate::{CommError, CommErrorKind, error::Result};
 
-const STREAM_NON_BLOCKING: u32 = 1;
-const EVENT_DISABLE_TIMING: u32 = 2;
-/// `cudaMemcpyDefault`: the addresses tell the direction.
-const ANY_DIRECTION: c_int = 4;
-
-/// What keeps borrowed memory or a borrowed stream alive.
-pub(super) type Owner = Box<dyn Any + Send + Sync>;
+const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+const RELAXED_CAPTURE_MODE: c_int = 2;
 
 pub(super) struct Device {
     cuda: Cuda,
     pub ordinal: c_int,
+    /// The major number of the compute capability: 9 on Hopper.
+    pub generation: c_int,
     process: u32,
 }
 
@@ -34,17 +22,16 @@ impl Device {
     pub fn open(runtime: Option<&Path>, ordinal: u32) -> Result<Self> {
         let cuda =
             Cuda::load(runtime).map_err(|error| CommError::unavailable(error.to_string()))?;
-        let device = Self {
+        let mut device = Self {
             cuda,
             ordinal: ordinal.try_into().unwrap_or(c_int::MAX),
+            generation: 0,
             process: process::id(),
         };
         let mut count = 0;
         // SAFETY: it writes one integer.
-        let counted = device.check("cudaGetDeviceCount", unsafe {
-            (device.cuda.calls.cudaGetDeviceCount)(&raw mut count)
-        });
-        counted.map_err(|error| {
+        let code = unsafe { (device.calls().cudaGetDeviceCount)(&raw mut count) };
+        device.check("cudaGetDeviceCount", code).map_err(|error| {
             CommError::unavailable(format!(
                 "NCCL needs an NVIDIA GPU and driver, unlike the threads back end: {error}"
             ))
@@ -55,7 +42,19 @@ impl Device {
                 "there is no device {ordinal}: CUDA sees {seen}; start fewer ranks here, or check CUDA_VISIBLE_DEVICES"
             )));
         }
-        device.bind().map(|()| device)
+        device.bind()?;
+        let get_attribute = device.calls().cudaDeviceGetAttribute;
+        // SAFETY: it writes one integer.
+        let code = unsafe {
+            get_attribute(&raw mut device.generation, COMPUTE_CAPABILITY_MAJOR, device.ordinal)
+        };
+        device.check("cudaDeviceGetAttribute", code)?;
+        Ok(device)
+    }
+
+    #[inline]
+    pub fn calls(&self) -> &CudaCalls {
+        &self.cuda.calls
     }
 
     pub fn uuid(&self) -> Option<String> {
@@ -68,235 +67,64 @@ impl Device {
     #[inline]
     pub fn bind(&self) -> Result<()> {
         // SAFETY: it takes any ordinal.
-        self.check("cudaSetDevice", unsafe { (self.cuda.calls.cudaSetDevice)(self.ordinal) })
+        self.check("cudaSetDevice", unsafe { (self.calls().cudaSetDevice)(self.ordinal) })
+    }
+
+    /// While any stream of the process captures a graph, CUDA takes a query of an event, an
+    /// allocation or a free for a fault, and spoils the capture. Until the result is dropped, it
+    /// allows them on this thread.
+    #[inline]
+    pub fn relax_capture_mode(&self) -> RelaxedCapture<'_> {
+        RelaxedCapture { device: self, earlier: self.swap_capture_mode(RELAXED_CAPTURE_MODE) }
     }
 
     #[inline]
-    fn check(&self, call: &str, code: c_int) -> Result<()> {
-        if code == 0 {
-            return Ok(());
-        }
+    fn swap_capture_mode(&self, mut mode: c_int) -> c_int {
+        // SAFETY: it reads and writes one integer.
+        unsafe { (self.calls().cudaThreadExchangeStreamCaptureMode)(&raw mut mode) };
+        mode
+    }
+
+    #[inline]
+    pub fn check(&self, call: &str, code: c_int) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
+    }
+
+    #[cold]
+    fn error(&self, call: &str, code: c_int) -> CommError {
+        // The user's code shares this runtime, and would blame the error on its next launch.
+        // SAFETY: it has no preconditions.
+        unsafe { (self.calls().cudaGetLastError)() };
         // SAFETY: it takes any code, and returns a static C string.
-        let meaning = unsafe { text((self.cuda.calls.cudaGetErrorString)(code)) };
-        Err(CommError::new(
-            CommErrorKind::Backend,
-            format!("{call} gave CUDA error {code} ({meaning})"),
-        ))
+        let meaning = unsafe { text((self.calls().cudaGetErrorString)(code)) };
+        CommError::new(CommErrorKind::Backend, format!("{call} gave CUDA error {code} ({meaning})"))
     }
 
+    /// Reads the result of a query.
     #[inline]
-    fn has_ended(&self, call: &str, code: c_int) -> Result<bool> {
+    pub fn has_ended(&self, call: &str, code: c_int) -> Result<bool> {
         if code == CUDA_NOT_READY { Ok(false) } else { self.check(call, code).map(|()| true) }
     }
 
     /// CUDA does not survive a fork, and what it holds is the parent's.
-    fn can_free(&self) -> bool {
+    pub fn can_free(&self) -> bool {
         self.process == process::id() && self.bind().is_ok()
     }
 }
 
-fn refused(error: CommError) -> CommError {
+pub(super) struct RelaxedCapture<'a> {
+    device: &'a Device,
+    earlier: c_int,
+}
+
+impl Drop for RelaxedCapture<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.device.swap_capture_mode(self.earlier);
+    }
+}
+
+/// The same error, as one that leaves the mesh usable.
+pub(super) fn refused(error: CommError) -> CommError {
     CommError::unavailable(error.to_string())
-}
-
-pub struct DeviceMemory {
-    pub(super) device: Arc<Device>,
-    pub(super) pointer: *mut c_void,
-    /// `None` for memory of our own.
-    pub(super) owner: Option<Owner>,
-}
-
-// SAFETY: the pointer is a device address, which the host never follows.
-unsafe impl Send for DeviceMemory {}
-// SAFETY: as above.
-unsafe impl Sync for DeviceMemory {}
-
-impl DeviceMemory {
-    pub(super) fn zeroed(queue: &DeviceQueue, bytes: usize) -> Result<Self> {
-        let (device, mut pointer) = (&queue.device, ptr::null_mut());
-        device.bind().map_err(refused)?;
-        // SAFETY: it writes one pointer.
-        let allocated = device.check("cudaMalloc", unsafe {
-            (device.cuda.calls.cudaMalloc)(&raw mut pointer, bytes.max(1))
-        });
-        allocated.map_err(|error| {
-            CommError::unavailable(format!(
-                "cannot allocate {bytes} bytes on device {}: {error}",
-                device.ordinal
-            ))
-        })?;
-        let memory = Self { device: Arc::clone(device), pointer, owner: None };
-        // SAFETY: the bytes were just allocated, and are not freed before the stream has caught up.
-        device.check("cudaMemsetAsync", unsafe {
-            (device.cuda.calls.cudaMemsetAsync)(pointer, 0, bytes, queue.raw)
-        })?;
-        queue.block().map(|()| memory)
-    }
-}
-
-impl Addressed for DeviceMemory {
-    fn address(&self) -> usize {
-        self.pointer.addr()
-    }
-}
-
-impl Region<'_, DeviceMemory> {
-    #[inline]
-    pub(super) fn pointer(self) -> *mut c_void {
-        self.memory.pointer.wrapping_byte_add(self.start)
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        if self.owner.is_none() && !self.pointer.is_null() && self.device.can_free() {
-            // SAFETY: it came from `cudaMalloc`, and queued work holds it until that has ended.
-            unsafe { (self.device.cuda.calls.cudaFree)(self.pointer) };
-        }
-    }
-}
-
-pub struct DeviceQueue {
-    device: Arc<Device>,
-    pub(super) raw: cudaStream_t,
-    /// Unlike the handle, never reused.
-    pub(super) id: u64,
-    owner: Option<Owner>,
-}
-
-// SAFETY: CUDA lets any thread use a stream.
-unsafe impl Send for DeviceQueue {}
-// SAFETY: as above, at the same time too.
-unsafe impl Sync for DeviceQueue {}
-
-impl DeviceQueue {
-    pub(super) fn create(device: &Arc<Device>) -> Result<Self> {
-        let mut raw = ptr::null_mut();
-        device.bind().map_err(refused)?;
-        // SAFETY: it writes one handle.
-        let created = unsafe {
-            (device.cuda.calls.cudaStreamCreateWithFlags)(&raw mut raw, STREAM_NON_BLOCKING)
-        };
-        device.check("cudaStreamCreateWithFlags", created).map_err(refused)?;
-        // SAFETY: the stream is new, and only this value destroys it.
-        Ok(unsafe { Self::from_raw(device, raw, None) })
-    }
-
-    /// # Safety
-    /// `raw` is a stream of `device` that lives as long as `owner`, or is ours if there is none.
-    pub(super) unsafe fn from_raw(
-        device: &Arc<Device>,
-        raw: cudaStream_t,
-        owner: Option<Owner>,
-    ) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { device: Arc::clone(device), raw, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), owner }
-    }
-
-    pub(super) fn is_idle(&self) -> Result<bool> {
-        // SAFETY: the stream lives as long as `self`.
-        self.device.has_ended("cudaStreamQuery", unsafe {
-            (self.device.cuda.calls.cudaStreamQuery)(self.raw)
-        })
-    }
-
-    /// Only for work that waits for no other rank.
-    fn block(&self) -> Result<()> {
-        // SAFETY: the stream lives as long as `self`.
-        self.device.check("cudaStreamSynchronize", unsafe {
-            (self.device.cuda.calls.cudaStreamSynchronize)(self.raw)
-        })
-    }
-
-    #[inline]
-    pub(super) fn record(&self, event: &Event) -> Result<()> {
-        // SAFETY: both handles live as long as their owners, which are borrowed.
-        self.device.check("cudaEventRecord", unsafe {
-            (self.device.cuda.calls.cudaEventRecord)(event.raw, self.raw)
-        })
-    }
-
-    pub(super) fn follow(&self, event: &Event) -> Result<()> {
-        // SAFETY: both handles live as long as their owners, which are borrowed.
-        self.device.check("cudaStreamWaitEvent", unsafe {
-            (self.device.cuda.calls.cudaStreamWaitEvent)(self.raw, event.raw, 0)
-        })
-    }
-
-    /// # Safety
-    /// Both ranges are valid for `bytes` until the stream has run the copy.
-    pub(super) unsafe fn copy(
-        &self,
-        to: *mut c_void,
-        from: *const c_void,
-        bytes: usize,
-    ) -> Result<()> {
-        if bytes == 0 || ptr::eq(to, from) {
-            return Ok(());
-        }
-        // SAFETY: the caller vouches for the ranges, and the stream lives as long as `self`.
-        self.device.check("cudaMemcpyAsync", unsafe {
-            (self.device.cuda.calls.cudaMemcpyAsync)(to, from, bytes, ANY_DIRECTION, self.raw)
-        })
-    }
-
-    /// # Safety
-    /// Both ranges are valid for `bytes` until this returns.
-    pub(super) unsafe fn copy_now(
-        &self,
-        to: *mut c_void,
-        from: *const c_void,
-        bytes: usize,
-    ) -> Result<()> {
-        self.device.bind()?;
-        // SAFETY: the copy has ended, or the device has failed for good, when `block` returns.
-        unsafe { self.copy(to, from, bytes) }.and_then(|()| self.block())
-    }
-}
-
-impl Drop for DeviceQueue {
-    fn drop(&mut self) {
-        if self.owner.is_none() && self.device.can_free() {
-            // SAFETY: the stream is ours. CUDA finishes its queued work without blocking us.
-            unsafe { (self.device.cuda.calls.cudaStreamDestroy)(self.raw) };
-        }
-    }
-}
-
-pub(super) struct Event {
-    device: Arc<Device>,
-    raw: CudaEvent,
-}
-
-// SAFETY: CUDA lets any thread use an event.
-unsafe impl Send for Event {}
-
-impl Event {
-    pub fn create(device: &Arc<Device>) -> Result<Self> {
-        let mut raw = ptr::null_mut();
-        // SAFETY: it writes one handle.
-        let created = unsafe {
-            (device.cuda.calls.cudaEventCreateWithFlags)(&raw mut raw, EVENT_DISABLE_TIMING)
-        };
-        device
-            .check("cudaEventCreateWithFlags", created)
-            .map(|()| Self { device: Arc::clone(device), raw })
-    }
-
-    #[inline]
-    pub fn has_passed(&self) -> Result<bool> {
-        // SAFETY: the event lives as long as `self`.
-        self.device.has_ended("cudaEventQuery", unsafe {
-            (self.device.cuda.calls.cudaEventQuery)(self.raw)
-        })
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        if self.device.can_free() {
-            // SAFETY: the event is ours. CUDA keeps it until it has passed.
-            unsafe { (self.device.cuda.calls.cudaEventDestroy)(self.raw) };
-        }
-    }
 }

@@ -1,166 +1,187 @@
 //! One rank's queue of NCCL work.
 
 use std::{
-    sync::Arc,
+    ffi::c_void,
+    sync::{Arc, mpsc},
     thread::Thread,
     time::{Duration, Instant},
 };
 
-use parking_lot::{Mutex, MutexGuard};
+use mesh::Finding;
+use nccl_sys::Version;
+use topo::NcclVersion;
 
 use super::{
-    device::{Device, DeviceMemory, DeviceQueue},
+    device::Device,
     handles::Handles,
-    launch::launch,
-    ledger::{Entry, Ledger},
-    patience::{ABORT_BOUND, TICK, poll, supervised},
-    watchdog::{self, Ended},
+    in_flight::{Entry, InFlight, Launched},
+    launch::{self, launch},
+    memory::{DeviceMemory, Origin},
+    poll::{ABORT_BOUND, Step, TICK, poll, supervised},
+    queue::{CudaStream, DeviceQueue},
+    state::State,
+    watchdog,
 };
 use crate::{
     CommError, CommErrorKind,
-    backend::Engine,
+    backend::{Engine, Owner},
     call::{Call, Kind, Region, leading},
     communicator::require,
-    context::{Context, Tag},
+    context::Tag,
     error::Result,
+    health::spawn,
 };
 
+/// How long the drop of a healthy mesh tries to close it, before it aborts.
+const DROP_BOUND: Duration = Duration::from_secs(1);
+
 pub struct NcclEngine {
-    pub(super) core: Arc<Core>,
+    pub(super) state: Arc<State>,
     watchdog: Thread,
     /// For zeroing new memory.
-    own_queue: DeviceQueue,
-    /// Whether NCCL orders the launches of different communicators itself.
-    ordered_by_nccl: bool,
-}
-
-/// What the engine shares with its watchdog.
-pub(super) struct Core {
-    pub handles: Arc<Handles>,
-    /// Holding this lock is the right to call NCCL, which allows one thread for each device.
-    pub ledger: Mutex<Ledger>,
-    /// The latest work and its call, to blame when the lock cannot be had.
-    pub suspect: Mutex<Option<(u64, Tag)>>,
-    pub ended: Ended,
-    /// What barriers reduce.
-    scratch: DeviceMemory,
-}
-
-impl Core {
-    #[inline]
-    pub fn context(&self) -> &Context {
-        &self.handles.context
-    }
-
-    /// The lock, on a healthy mesh. No abort begins while it is held, unless its holder is stuck.
-    #[inline]
-    pub fn enter(&self) -> Result<MutexGuard<'_, Ledger>> {
-        loop {
-            let ledger = self.ledger.try_lock().or_else(|| self.ledger.try_lock_for(TICK));
-            self.context().health.check()?;
-            if let Some(ledger) = ledger {
-                return self.handles.device.bind().map(|()| ledger);
-            }
-        }
-    }
-
-    /// Looks for asynchronous errors and ended work, and fails the mesh on an error.
-    pub fn inspect(&self, ledger: &mut Ledger) -> Result<()> {
-        let context = self.context();
-        if let Some((at, error)) = self.handles.first_error() {
-            return Err(
-                match ledger
-                    .all_running()
-                    .find(|entry| context.routes[entry.tag.route].communicator == Some(at))
-                {
-                    Some(entry) => context.fail(entry.tag, error),
-                    None => context.health.fail(error.during("idle", self.handles.name(at))),
-                },
-            );
-        }
-        ledger.advance().map_err(|error| match ledger.oldest_running() {
-            Some((_, entry)) => context.fail(entry.tag, error),
-            None => context.health.fail(error),
-        })
-    }
+    own_stream: CudaStream,
+    /// What every borrowed per-thread stream of this mesh is.
+    pub(super) per_thread: DeviceQueue,
 }
 
 impl NcclEngine {
-    pub(super) fn start(handles: Arc<Handles>, ordered_by_nccl: bool) -> Result<Self> {
-        let own_queue = DeviceQueue::create(&handles.device)?;
-        let scratch = DeviceMemory::zeroed(&own_queue, 1)?;
-        let core = Arc::new(Core {
-            handles,
-            ledger: Mutex::new(Ledger::new()),
-            suspect: Mutex::new(None),
-            ended: Ended::default(),
-            scratch,
-        });
-        Ok(Self { watchdog: watchdog::start(Arc::clone(&core))?, core, own_queue, ordered_by_nccl })
+    pub(super) fn start(handles: Arc<Handles>) -> Result<Self> {
+        let own_stream = CudaStream::create(&handles.device, 0)?;
+        let per_thread = DeviceQueue::per_thread(&handles.device)?;
+        let state = Arc::new(State::new(handles, DeviceMemory::zeroed(&own_stream, 1, None)?)?);
+        Ok(Self { watchdog: watchdog::start(Arc::clone(&state))?, state, own_stream, per_thread })
     }
 
     pub(super) fn device(&self) -> &Arc<Device> {
-        &self.core.handles.device
+        &self.state.handles.device
     }
 
-    /// Polls `ready` on an up-to-date ledger. The watchdog holds the deadline.
-    pub(super) fn wait_until(&self, mut ready: impl FnMut(&Ledger) -> Result<bool>) -> Result<()> {
-        poll(|| self.look(&mut ready))
+    /// Polls `ready` on the work in flight. The watchdog holds the deadline.
+    pub(super) fn wait_until(&self, mut ready: impl FnMut(&InFlight) -> Result<bool>) -> Result<()> {
+        // A caller that has waited may count on having its own memory back, so owners are dropped
+        // here, outside the lock, and not on the release thread.
+        let mut borrowed = Vec::new();
+        poll(|| {
+            self.look(&mut ready, |memory| match memory.origin {
+                Origin::Borrowed(_) => borrowed.push(memory),
+                _ => self.state.releaser.free(memory),
+            })
+        })
     }
 
-    fn look(&self, ready: impl FnOnce(&Ledger) -> Result<bool>) -> Result<bool> {
-        let mut ledger = self.core.enter().map_err(|error| self.fatal(error))?;
-        self.core.inspect(&mut ledger)?;
-        ledger.retire();
-        let is_ready = ready(&ledger).map_err(|error| self.fatal(error))?;
+    fn look(
+        &self,
+        ready: impl FnOnce(&InFlight) -> Result<bool>,
+        mut release: impl FnMut(DeviceMemory),
+    ) -> Result<bool> {
+        let mut in_flight = self.state.enter().map_err(|error| self.fatal(error))?;
+        let _relaxed = self.device().relax_capture_mode();
+        self.state.inspect(&mut in_flight)?;
+        in_flight.retire(&mut release);
+        let is_ready = ready(&in_flight).map_err(|error| self.fatal(error))?;
         // Work may have ended since the first look: with an error, or else it must not be blamed
         // for a later one.
-        if is_ready && ledger.oldest_running().is_some() {
-            self.core.inspect(&mut ledger)?;
+        if is_ready && in_flight.oldest_running().is_some() {
+            self.state.inspect(&mut in_flight)?;
+            in_flight.retire(release);
         }
         Ok(is_ready)
     }
 
-    fn fatal(&self, error: CommError) -> CommError {
-        self.core.context().health.fail(error)
+    /// Fails the mesh, unless the error is of a kind that leaves it usable.
+    pub(super) fn fatal(&self, error: CommError) -> CommError {
+        match error.kind() {
+            CommErrorKind::Invalid | CommErrorKind::Unavailable => error,
+            _ => self.state.context().health.fail(error),
+        }
     }
 
     #[inline]
-    fn enqueue(&self, calls: &[Call<'_, DeviceMemory>], queue: &DeviceQueue) -> Result<u64> {
-        let (mut ledger, tag) = (self.core.enter()?, leading(calls));
-        let work = ledger.next_number();
-        *self.core.suspect.lock() = Some((work, tag));
-        let event = ledger.begin(self.device())?;
+    fn enqueue(
+        &self,
+        in_flight: &mut InFlight,
+        calls: &[Call<'_, DeviceMemory>],
+        queue: &DeviceQueue,
+    ) -> Result<u64> {
+        let state = &*self.state;
+        let stream = &*queue.stream;
+        let tag = leading(calls);
+        let work = in_flight.next_number();
+        *state.latest_call.lock() = Some((work, tag));
+        let event = in_flight.begin(self.device(), |memory| state.releaser.free(memory))?;
+        queue.follow_user()?;
         for call in calls {
             let distinct_output = call.output.filter(|output| {
                 call.input.is_none_or(|input| !Arc::ptr_eq(input.memory, output.memory))
             });
-            call.input
-                .into_iter()
-                .chain(distinct_output)
-                .for_each(|region| ledger.hold(region.memory));
+            for region in call.input.into_iter().chain(distinct_output) {
+                in_flight.hold(region.memory);
+                region.memory.prepare_for(stream)?;
+            }
         }
-        if !self.ordered_by_nccl && calls.iter().any(|call| call.tag.kind != Kind::Copy) {
-            // Kernels of two communicators can deadlock unless every rank runs them in one order.
-            let elsewhere = ledger
-                .latest_launch
-                .replace((work, queue.id))
-                .filter(|&(_, stream)| stream != queue.id);
-            elsewhere
-                .and_then(|(earlier, _)| ledger.running(earlier))
-                .map_or(Ok(()), |earlier| queue.follow(&earlier.event))?;
+        let launches_kernels = calls.iter().any(|call| call.tag.kind != Kind::Copy);
+        // Kernels of two communicators can deadlock unless every rank runs them in one order.
+        if state.handles.mode.chains_streams()
+            && launches_kernels
+            && let Some(latest) =
+                in_flight.latest_launch.replace(Launched { work, stream_id: stream.id })
+            && latest.stream_id != stream.id
+            && let Some(latest) = in_flight.running(latest.work)
+        {
+            stream.follow(&latest.event)?;
         }
-        // SAFETY: `enter` gave the lock on a healthy mesh, the ledger holds the memory, and the
-        // watchdog keeps the core, with its scratch, until all work has ended.
-        unsafe { launch(&self.core.handles, calls, &self.core.scratch, queue) }?;
-        queue.record(&event)?;
-        ledger.commit(Entry { event, tag, deadline: self.core.context().health.deadline() });
+        state.context().health.check()?;
+        // SAFETY: we hold the lock on a healthy mesh, `in_flight` holds the memory, and the
+        // watchdog keeps the state, with its scratch, until all work has ended.
+        unsafe { launch(&state.handles, calls, &state.scratch, stream) }?;
+        stream.record(&event)?;
+        in_flight.commit(Entry { event, tag, deadline: state.context().health.deadline() });
+        queue.precede_user()?;
         Ok(work)
+    }
+
+    /// Runs `allocate`. If memory is short, frees what only this mesh still holds, and tries again.
+    fn allocating(&self, allocate: impl Fn() -> Result<DeviceMemory>) -> Result<DeviceMemory> {
+        let outcome = match allocate() {
+            Err(error) if error.kind() == CommErrorKind::Unavailable => {
+                let _ = self.release_dropped_buffers();
+                self.state.releaser.flush();
+                allocate()
+            }
+            outcome => outcome,
+        };
+        outcome.map_err(|error| self.fatal(error))
+    }
+
+    /// Lets go of buffers that only ended work, or a registration, still holds.
+    fn release_dropped_buffers(&self) -> Result<()> {
+        let release = |memory| self.state.releaser.free(memory);
+        self.look(|_| Ok(true), release)?;
+        let is_dropped = |memory: &Arc<_>| Arc::strong_count(memory) == 1;
+        let deregistered = self.state.enter().and_then(|mut in_flight| {
+            in_flight.registrations.deregister(&self.state.handles, is_dropped, release)
+        });
+        deregistered.map_err(|error| self.fatal(error))
+    }
+
+    /// # Safety
+    /// Both ranges are valid for `bytes` until this returns, and one of them is in `memory`.
+    unsafe fn copy_with_host(
+        &self,
+        (to, from): (*mut c_void, *const c_void),
+        bytes: usize,
+        memory: &DeviceMemory,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        let prepared = self.device().bind().and_then(|()| memory.prepare_for(stream));
+        // SAFETY: this function's own contract.
+        let copied = prepared.and_then(|()| unsafe { stream.copy_now(to, from, bytes) });
+        copied.map_err(|error| self.fatal(error))
     }
 }
 
-fn has_ended(ledger: &Ledger, work: u64) -> Result<bool> {
-    ledger.running(work).map_or(Ok(true), |entry| entry.event.has_passed())
+fn has_ended(in_flight: &InFlight, work: u64) -> Result<bool> {
+    in_flight.running(work).map_or(Ok(true), |entry| entry.event.has_passed())
 }
 
 impl Engine for NcclEngine {
@@ -168,10 +189,41 @@ impl Engine for NcclEngine {
     type Queue = DeviceQueue;
 
     fn allocate(&self, bytes: usize) -> Result<DeviceMemory> {
-        DeviceMemory::zeroed(&self.own_queue, bytes).map_err(|error| match error.kind() {
-            CommErrorKind::Unavailable => error,
-            _ => self.fatal(error),
+        self.allocating(|| DeviceMemory::zeroed(&self.own_stream, bytes, None))
+    }
+
+    fn allocate_on(&self, bytes: usize, queue: &DeviceQueue) -> Result<DeviceMemory> {
+        // The memory may be freed on another thread, where that handle is another stream.
+        require(!queue.is_per_thread(), || {
+            "memory cannot be tied to the per-thread stream; use a stream from `OpenMesh::stream`, or `allocate`".to_owned()
+        })?;
+        self.allocating(|| {
+            self.device().bind()?;
+            queue.check_not_capturing()?;
+            DeviceMemory::pooled(&queue.stream, bytes)
         })
+    }
+
+    fn allocate_registrable(&self, bytes: usize) -> Result<DeviceMemory> {
+        let library = Some(&self.state.handles.library);
+        self.allocating(|| DeviceMemory::zeroed(&self.own_stream, bytes, library))
+    }
+
+    fn register(&self, communicator: usize, whole: Region<'_, DeviceMemory>) -> Result<bool> {
+        require(!matches!(whole.memory.origin, Origin::Pool { .. }), || {
+            "memory from `allocate_on` cannot be registered; use `allocate_registrable`".to_owned()
+        })?;
+        self.release_dropped_buffers()?;
+        let handles = &self.state.handles;
+        let registered = self.state.enter().and_then(|mut in_flight| {
+            in_flight.registrations.register(handles, communicator, whole.memory, whole.len)
+        });
+        registered.map_err(|error| self.fatal(error))
+    }
+
+    unsafe fn borrow(&self, pointer: *mut u8, _: usize, owner: Owner) -> DeviceMemory {
+        let device = Arc::clone(self.device());
+        DeviceMemory { device, pointer: pointer.cast(), origin: Origin::Borrowed(owner) }
     }
 
     #[inline]
@@ -184,63 +236,91 @@ impl Engine for NcclEngine {
         })
     }
 
-    fn queue(&self) -> Result<DeviceQueue> {
-        DeviceQueue::create(self.device())
+    fn queue(&self, priority: i32) -> Result<DeviceQueue> {
+        CudaStream::create(self.device(), priority).map(DeviceQueue::new)
     }
 
     #[inline]
     fn submit(&self, calls: &[Call<'_, DeviceMemory>], queue: &DeviceQueue) -> Result<u64> {
-        self.enqueue(calls, queue).map_err(|error| {
-            let error = self.core.context().fail(leading(calls), error);
-            // A launch may be pending, and up to 2.26 it lives on this thread until it is aborted.
-            self.abort();
-            error
-        })
+        let state = &*self.state;
+        let fail = |error| state.context().fail(leading(calls), error);
+        launch::check(&state.handles, calls)?;
+        let mut in_flight = state.enter().map_err(fail)?;
+        queue.check_not_capturing()?;
+        let error = match self.enqueue(&mut in_flight, calls, queue) {
+            Ok(work) => return Ok(work),
+            Err(error) => fail(error),
+        };
+        // The communicators of a batch share one job, so the first abort ends it.
+        if let Some((_, at)) = launch::for_nccl(&state.handles, calls).next() {
+            state.handles.abort_pending(at);
+        }
+        drop(in_flight);
+        self.abort();
+        Err(error)
     }
 
     fn is_done(&self, work: u64) -> Result<bool> {
-        self.look(|ledger| has_ended(ledger, work))
+        self.look(|in_flight| has_ended(in_flight, work), |memory| self.state.releaser.free(memory))
     }
 
     fn wait(&self, work: u64) -> Result<()> {
-        self.wait_until(|ledger| has_ended(ledger, work))
+        self.wait_until(|in_flight| has_ended(in_flight, work))
     }
 
     fn order(&self, work: u64, queue: &DeviceQueue) -> Result<()> {
-        let ordered = self.core.enter().and_then(|ledger| {
-            ledger.running(work).map_or(Ok(()), |entry| queue.follow(&entry.event))
+        let ordered = self.state.enter().and_then(|in_flight| {
+            queue.check_not_capturing()?;
+            let Some(entry) = in_flight.running(work) else { return Ok(()) };
+            queue.stream.follow(&entry.event)?;
+            queue.precede_user()
         });
         ordered.map_err(|error| self.fatal(error))
     }
 
     fn synchronize(&self, queue: &DeviceQueue) -> Result<()> {
+        let followed = self.device().bind().and_then(|()| {
+            queue.check_not_capturing()?;
+            queue.follow_user()
+        });
+        followed.map_err(|error| self.fatal(error))?;
         // The watchdog times our work. What is left to time here is the user's own kernels.
+        let context = self.state.context();
         let mut alone_since = None;
-        self.wait_until(|ledger| {
-            let (idle, deadline) = (queue.is_idle()?, self.core.context().health.deadline());
-            alone_since = ledger.oldest_running().is_none().then(|| alone_since.unwrap_or_else(Instant::now));
-            if !idle && alone_since.is_some_and(|since| since.elapsed() > deadline) {
-                let message = format!("a stream was still busy after {deadline:?} with no collective on it; look for a kernel that hangs");
-                return Err(CommError::new(CommErrorKind::Timeout, message).blaming([self.core.context().rank]));
+        self.wait_until(|in_flight| {
+            if queue.stream.is_idle()? {
+                return Ok(true);
             }
-            Ok(idle)
+            if in_flight.oldest_running().is_some() {
+                alone_since = None;
+                return Ok(false);
+            }
+            let deadline = context.health.deadline();
+            if alone_since.get_or_insert_with(Instant::now).elapsed() <= deadline {
+                return Ok(false);
+            }
+            let message = format!(
+                "a stream was still busy after {deadline:?} with no collective on it; look for a kernel that hangs"
+            );
+            Err(CommError::new(CommErrorKind::Timeout, message).blaming([context.rank]))
         })
     }
 
     fn oldest_unfinished(&self) -> Option<Tag> {
-        let Some(mut ledger) = self.core.ledger.try_lock_for(TICK) else {
-            return self.core.suspect.lock().map(|(_, tag)| tag);
+        let Some(mut in_flight) = self.state.in_flight.try_lock_for(TICK) else {
+            return self.state.latest_call.lock().map(|(_, tag)| tag);
         };
-        if self.core.context().health.check().is_ok() {
-            let _ = self.device().bind().and_then(|()| ledger.advance());
+        if self.state.context().health.check().is_ok() && self.device().bind().is_ok() {
+            let _relaxed = self.device().relax_capture_mode();
+            let _ = in_flight.advance();
         }
-        ledger.oldest_running().map(|(_, entry)| entry.tag)
+        in_flight.oldest_running().map(|(_, entry)| entry.tag)
     }
 
     fn write(&self, bytes: &[u8], to: Region<'_, DeviceMemory>, queue: &DeviceQueue) -> Result<()> {
+        let ends = (to.pointer(), bytes.as_ptr().cast());
         // SAFETY: both are borrowed for the call, and the shorter length is used.
-        unsafe { queue.copy_now(to.pointer(), bytes.as_ptr().cast(), to.len.min(bytes.len())) }
-            .map_err(|error| self.fatal(error))
+        unsafe { self.copy_with_host(ends, to.len.min(bytes.len()), to.memory, &queue.stream) }
     }
 
     fn read(
@@ -249,29 +329,50 @@ impl Engine for NcclEngine {
         bytes: &mut [u8],
         queue: &DeviceQueue,
     ) -> Result<()> {
+        let ends = (bytes.as_mut_ptr().cast(), from.pointer().cast_const());
         // SAFETY: both are borrowed for the call, and the shorter length is used.
-        unsafe {
-            queue.copy_now(bytes.as_mut_ptr().cast(), from.pointer(), from.len.min(bytes.len()))
-        }
-        .map_err(|error| self.fatal(error))
+        unsafe { self.copy_with_host(ends, from.len.min(bytes.len()), from.memory, &queue.stream) }
+    }
+
+    fn nccl_version(&self) -> Option<NcclVersion> {
+        let Version(major, minor, patch) = self.state.handles.library.version();
+        Some((major, minor, patch).into())
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let handles = &self.state.handles;
+        Vec::from_iter(handles.mode.finding(handles.library.version()))
     }
 
     fn close(&self) -> Result<()> {
-        self.wait_until(|ledger| Ok(ledger.oldest_running().is_none()))?;
-        // Closing holds the lock under a deadline of its own, so the watchdog must not time it.
-        self.core.context().health.set_deadline(Duration::MAX);
-        let core = Arc::clone(&self.core);
-        supervised(self.core.context(), move |step| {
-            let closed = core.enter().and_then(|_lock| core.handles.close(step));
-            closed
-                .map_err(|error| step.fail(core.context(), error))
-                .inspect_err(|_| core.ended.wait(None))
+        self.wait_until(|in_flight| Ok(in_flight.oldest_running().is_none()))?;
+        let state = Arc::clone(&self.state);
+        supervised(self.state.context(), move |step| {
+            state.close(step).map_err(|error| {
+                let error = step.fail(state.context(), error);
+                // If the watchdog took the communicator, a job may live on this thread until then.
+                state.ended.wait(None);
+                error
+            })
         })
     }
 
+    fn try_to_close(&self) {
+        let state = Arc::clone(&self.state);
+        let (closing, ended) = mpsc::channel::<()>();
+        let _ = spawn("meshplan-nccl", move || {
+            let closed = state.close(&Step::default());
+            drop(closing);
+            if closed.is_err() {
+                state.ended.wait(None);
+            }
+        });
+        let _ = ended.recv_timeout(DROP_BOUND);
+    }
+
     fn abort(&self) {
-        self.core.ended.request();
+        self.state.ended.request();
         self.watchdog.unpark();
-        self.core.ended.wait(Some(ABORT_BOUND));
+        self.state.ended.wait(Some(ABORT_BOUND));
     }
 }

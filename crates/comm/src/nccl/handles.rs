@@ -1,7 +1,7 @@
-//! The life of one rank's `ncclComm_t`s: init, split, close and abort.
+//! One rank's `ncclComm_t`s: polling, closing and aborting them.
 
 use std::{
-    ffi::{CString, c_int},
+    ffi::CString,
     ptr,
     sync::{
         Arc,
@@ -10,241 +10,56 @@ use std::{
     thread,
 };
 
-use nccl_sys::{
-    Config,
-    bindings::{ncclComm, ncclComm_t, ncclUniqueId},
-};
+use nccl_sys::bindings::{ncclComm, ncclComm_t};
 
 use super::{
     device::Device,
+    exit::Teardown,
     library::{Library, Progress},
-    patience::{Step, poll, supervised},
+    mode::Mode,
+    poll::{Step, poll},
 };
 use crate::{CommError, CommErrorKind, context::Context, error::Result};
-
-/// `NCCL_SPLIT_NOCOLOR`.
-const NO_COLOUR: c_int = -1;
-
-/// Another library's communicator, to split the world from.
-#[derive(Debug)]
-pub(super) struct ForeignParent(pub ncclComm_t);
-
-// SAFETY: any thread may use a communicator, and `split_from` promises us sole use of it.
-unsafe impl Send for ForeignParent {}
 
 pub(super) struct Handles {
     pub library: Arc<Library>,
     pub device: Arc<Device>,
     pub context: Arc<Context>,
-    /// In plan order. Null where this rank is no member, and once a handle has been given up.
-    /// NCCL writes a split's child here from a thread of its own, so they are on the heap.
-    slots: Vec<AtomicPtr<ncclComm>>,
+    pub mode: Mode,
+    /// In plan order, and then one for [the parent](Self::parent_slot). Null where this rank is no
+    /// member, and once a handle has been given up. NCCL writes a split's child here from a thread
+    /// of its own, so they are on the heap.
+    pub slots: Vec<AtomicPtr<ncclComm>>,
+    /// In plan order. NCCL keeps the pointers, and does not copy the names.
+    pub names: Vec<CString>,
 }
 
 impl Handles {
-    pub fn open(
+    pub fn new(
         library: Arc<Library>,
         device: Arc<Device>,
         context: Arc<Context>,
-        id: Vec<u8>,
-        parent: Option<ForeignParent>,
-    ) -> Result<Arc<Self>> {
-        let slots = context.plan.communicators().iter().map(|_| AtomicPtr::default()).collect();
-        let handles = Arc::new(Self { library, device, context, slots });
-        let opener = Arc::clone(&handles);
-        supervised(&handles.context, move |step| {
-            (0..opener.slots.len())
-                .try_for_each(|at| opener.open_one(at, step, &id, parent.as_ref()))
-        })?;
-        Ok(handles)
+        mode: Mode,
+    ) -> Self {
+        let planned = context.plan.communicators();
+        let slots = (0..=planned.len()).map(|_| AtomicPtr::default()).collect();
+        let names = planned.iter().map(|it| CString::new(it.name()).unwrap_or_default()).collect();
+        Self { library, device, context, mode, slots, names }
     }
 
-    fn open_one(
-        &self,
-        at: usize,
-        step: &Step,
-        id: &[u8],
-        foreign: Option<&ForeignParent>,
-    ) -> Result<()> {
-        step.begin(if at == 0 && foreign.is_none() { "init" } else { "split" }, self.name(at));
-        let options = &self.context.configs[at];
-        let net_name = options.net_name.as_deref().and_then(|name| CString::new(name).ok());
-        let mut config = Config::NON_BLOCKING;
-        [config.min_ctas, config.max_ctas, config.cga_cluster_size] =
-            [options.min_ctas, options.max_ctas, options.cga_cluster_size]
-                .map(|value| value.map_or(Config::UNSET, u32::cast_signed));
-        config.net_name = net_name.as_ref().map_or(ptr::null(), |name| name.as_ptr());
-
-        let foreign = foreign.filter(|_| at == 0).map(|parent| parent.0);
-        let opened = self.device.bind().and_then(|()| match (at, foreign) {
-            (0, None) => self.init(id, &mut config),
-            (_, Some(parent)) => {
-                self.check_identity(at, parent).and_then(|()| self.split(at, parent, &mut config))
-            }
-            (_, None) => self.split(at, self.get(0)?, &mut config),
-        });
-        let Err(error) = opened
-            .and_then(|()| self.peek(at).map_or(Ok(()), |handle| self.check_identity(at, handle)))
-        else {
-            return Ok(());
-        };
-        let error = step.fail(&self.context, error);
-        if foreign.is_some() && error.kind() != CommErrorKind::ProofFailed {
-            // The split is not ours to abort, and until it ends it needs this thread and the slot.
-            loop {
-                thread::park();
-            }
-        }
-        // The parent's abort may still write the child, so that slot is emptied afterwards.
-        self.abort(&self.slots[..at]);
-        self.abort(&self.slots[at..=at]);
-        Err(error)
+    /// Where the communicator is that all others are split from. Only a non-blocking one can be
+    /// created and split under a deadline, so a blocking world needs a parent while it opens.
+    pub fn parent_slot(&self) -> usize {
+        if self.mode.blocking { self.names.len() } else { 0 }
     }
 
-    /// `ticket` has the id of each root.
-    fn init(&self, ticket: &[u8], config: &mut Config) -> Result<()> {
-        let ids = bytemuck::cast_slice(ticket).as_chunks().0.iter();
-        let mut ids: Vec<_> = ids.map(|&internal| ncclUniqueId { internal }).collect();
-        let (world, rank) =
-            (self.context.plan.cluster().world().cast_signed(), self.context.rank.0.cast_signed());
-        let (slot, config) = (self.slots[0].as_ptr(), config.as_mut_ptr());
-        // SAFETY: NCCL copies the ids. The slot and the config outlive the operation, which is
-        // polled or aborted before `open_one` returns.
-        let (call, code) = unsafe {
-            match (ids.len(), self.library.scalable_init()) {
-                (1, _) => (
-                    "ncclCommInitRankConfig",
-                    self.library.ncclCommInitRankConfig(slot, world, ids[0], rank, config),
-                ),
-                (roots @ 2.., Some(library)) => (
-                    "ncclCommInitRankScalable",
-                    library.ncclCommInitRankScalable(
-                        slot,
-                        world,
-                        rank,
-                        roots as c_int,
-                        ids.as_mut_ptr(),
-                        config,
-                    ),
-                ),
-                _ => {
-                    return Err(CommError::new(
-                        CommErrorKind::Store,
-                        "rank 0 sent no usable NCCL id",
-                    ));
-                }
-            }
-        };
-        self.library.check(call, code)?;
-        self.settle(call, self.get(0)?)
+    /// The position in the plan of the communicator in slot `at`. The parent has the world's ranks.
+    pub fn planned(&self, at: usize) -> usize {
+        if at == self.names.len() { 0 } else { at }
     }
 
-    fn split(&self, at: usize, parent: ncclComm_t, config: &mut Config) -> Result<()> {
-        let split = self.context.plan.communicators()[at].axis().split(self.context.rank);
-        let (colour, key) = split
-            .map_or((NO_COLOUR, 0), |split| (split.colour.cast_signed(), split.key.cast_signed()));
-        // SAFETY: the parent is live with nothing pending. The slot and the config outlive the
-        // operation, and the slot is not read until that has ended.
-        let code = unsafe {
-            self.library.ncclCommSplit(
-                parent,
-                colour,
-                key,
-                self.slots[at].as_ptr(),
-                config.as_mut_ptr(),
-            )
-        };
-        self.library.check("ncclCommSplit", code)?;
-        // A pending split returns success too. Only the parent's state tells.
-        self.settle("ncclCommSplit", parent)?;
-        if split.is_some() { self.settle("ncclCommSplit", self.get(at)?) } else { Ok(()) }
-    }
-
-    fn check_identity(&self, at: usize, handle: ncclComm_t) -> Result<()> {
-        let (mut index, mut size) = (-1, -1);
-        // SAFETY: the communicator is live and ready, and this writes one integer.
-        let code = unsafe { self.library.ncclCommUserRank(handle, &raw mut index) };
-        self.library.check("ncclCommUserRank", code)?;
-        // SAFETY: as above.
-        let code = unsafe { self.library.ncclCommCount(handle, &raw mut size) };
-        self.library.check("ncclCommCount", code)?;
-        let (axis, rank) = (self.context.plan.communicators()[at].axis(), self.context.rank);
-        let planned = [axis.index(rank)?.0, axis.size()];
-        if [index, size] != planned.map(u32::cast_signed) {
-            let message = format!(
-                "NCCL has rank {rank} as {index} of {size}, but the plan has it as {} of {}",
-                planned[0], planned[1]
-            );
-            return Err(CommError::new(CommErrorKind::ProofFailed, message).blaming([rank]));
-        }
-        Ok(())
-    }
-
-    /// Children first, in one order on all ranks: from 2.31 closing waits for the node's others.
-    pub fn close(&self, step: &Step) -> Result<()> {
-        self.device.bind()?;
-        for at in (0..self.slots.len()).rev() {
-            self.context.health.check()?;
-            let Some(handle) = self.peek(at) else { continue };
-            step.begin("close", self.name(at));
-            // SAFETY: the communicator is live and idle, and is finalized only here.
-            let code = unsafe { self.library.ncclCommFinalize(handle) };
-            self.library.check("ncclCommFinalize", code)?;
-            self.settle("ncclCommFinalize", handle)?;
-            if let Some(handle) = take(&self.slots[at]) {
-                // SAFETY: it is finalized, and out of its slot, so nothing else can reach it.
-                let code = unsafe { self.library.ncclCommDestroy(handle) };
-                self.library.check("ncclCommDestroy", code)?;
-            }
-        }
-        Ok(())
-    }
-
-    pub fn abort_all(&self) {
-        self.abort(&self.slots);
-    }
-
-    /// All at once, since each takes half a second and one may wait for another's kernels.
-    fn abort(&self, slots: &[AtomicPtr<ncclComm>]) {
-        let abort_one = |slot: &AtomicPtr<ncclComm>| {
-            if let Some(handle) = take(slot) {
-                let _ = self.device.bind();
-                // SAFETY: it is out of its slot, so it is aborted once. No call on it is running,
-                // unless one is stuck inside NCCL, which the abort ends with an error.
-                unsafe { self.library.ncclCommAbort(handle) };
-            }
-        };
-        thread::scope(|scope| {
-            for slot in slots.iter().rev().filter(|slot| !slot.load(Ordering::Acquire).is_null()) {
-                if thread::Builder::new().spawn_scoped(scope, || abort_one(slot)).is_err() {
-                    abort_one(slot);
-                }
-            }
-        });
-    }
-
-    /// Polls until `call` has ended on `handle`, or the mesh has failed.
-    pub fn settle(&self, call: &str, handle: ncclComm_t) -> Result<()> {
-        poll(|| {
-            Ok(self.context.health.check().and_then(|()| self.state(call, handle))?
-                == Progress::Done)
-        })
-    }
-
-    /// The first asynchronous error of any communicator, with that communicator's position.
-    pub fn first_error(&self) -> Option<(usize, CommError)> {
-        (0..self.slots.len())
-            .find_map(|at| Some((at, self.state("ncclCommGetAsyncError", self.peek(at)?).err()?)))
-    }
-
-    fn state(&self, call: &str, handle: ncclComm_t) -> Result<Progress> {
-        let mut state = 0;
-        // SAFETY: callers hold the right to call NCCL and have seen the mesh healthy, so the
-        // communicator is live. This writes one integer.
-        self.library.check("ncclCommGetAsyncError", unsafe {
-            self.library.ncclCommGetAsyncError(handle, &raw mut state)
-        })?;
-        self.library.check(call, state)
+    pub fn name(&self, at: usize) -> &str {
+        self.context.plan.communicators()[self.planned(at)].name()
     }
 
     #[inline]
@@ -262,18 +77,123 @@ impl Handles {
         })
     }
 
-    pub fn name(&self, at: usize) -> &str {
-        self.context.plan.communicators()[at].name()
+    fn take(&self, at: usize) -> Option<ncclComm_t> {
+        let handle = self.slots[at].swap(ptr::null_mut(), Ordering::AcqRel);
+        Some(handle).filter(|handle| !handle.is_null())
     }
-}
 
-fn take(slot: &AtomicPtr<ncclComm>) -> Option<ncclComm_t> {
-    Some(slot.swap(ptr::null_mut(), Ordering::AcqRel)).filter(|handle| !handle.is_null())
+    /// Polls until `call`, which this thread made, has ended on `handle`, or the mesh has failed.
+    pub fn settle(&self, call: &str, handle: ncclComm_t) -> Result<()> {
+        poll(|| {
+            self.context.health.check()?;
+            Ok(self.state(call, handle)? == Progress::Done)
+        })?;
+        // From 2.19 to 2.25 the job stays in this thread's storage until the next call on this very
+        // communicator. A call on another one would crash, and so would any once the thread ends.
+        let mut size = 0;
+        // SAFETY: the communicator is live, as in `state`, and this writes one integer.
+        let code = unsafe { self.library.ncclCommCount(handle, &raw mut size) };
+        self.library.check(call, code).map(drop)
+    }
+
+    /// The first asynchronous error of any communicator, with that communicator's position.
+    pub fn first_error(&self) -> Option<(usize, CommError)> {
+        (0..self.slots.len())
+            .find_map(|at| Some((at, self.state("ncclCommGetAsyncError", self.peek(at)?).err()?)))
+    }
+
+    fn state(&self, call: &str, handle: ncclComm_t) -> Result<Progress> {
+        let mut state = 0;
+        // SAFETY: callers hold the engine's lock and have seen the mesh healthy, so the
+        // communicator is live. This writes one integer.
+        let code = unsafe { self.library.ncclCommGetAsyncError(handle, &raw mut state) };
+        self.library.check("ncclCommGetAsyncError", code)?;
+        self.library.check(call, state)
+    }
+
+    /// Children first, in one order on all ranks: from 2.31 closing waits for the node's others.
+    pub fn close(&self, step: &Step) -> Result<()> {
+        (0..self.slots.len()).rev().try_for_each(|at| self.close_one(at, step))
+    }
+
+    pub fn close_one(&self, at: usize, step: &Step) -> Result<()> {
+        self.context.health.check()?;
+        let Some(handle) = self.peek(at) else { return Ok(()) };
+        step.begin("close", self.name(at));
+        let _teardown = Teardown::begin();
+        // SAFETY: the communicator is live and idle, and is finalized only here.
+        let code = unsafe { self.library.ncclCommFinalize(handle) };
+        let finalized = self.library.check("ncclCommFinalize", code);
+        if let Err(error) = finalized.and_then(|_| self.settle("ncclCommFinalize", handle)) {
+            self.abort_pending(at);
+            return Err(error);
+        }
+        if let Some(handle) = self.take(at) {
+            // SAFETY: it is finalized, and out of its slot, so nothing else can reach it.
+            let code = unsafe { self.library.ncclCommDestroy(handle) };
+            self.library.check("ncclCommDestroy", code)?;
+        }
+        Ok(())
+    }
+
+    /// Aborts communicator `at` if this thread's call on it may have left a job pending. Up to 2.25
+    /// the job lives in this thread's storage, and in 2.18 only an abort from here ends it.
+    pub fn abort_pending(&self, at: usize) {
+        if !self.mode.blocking {
+            self.abort_one(at);
+        }
+    }
+
+    pub fn abort_one(&self, at: usize) {
+        if let Some(handle) = self.take(at) {
+            let _teardown = Teardown::begin();
+            let _ = self.device.bind();
+            let _relaxed = self.device.relax_capture_mode();
+            // SAFETY: it is out of its slot, so it is aborted once. No call on it is running,
+            // unless one is stuck inside NCCL, which the abort ends with an error.
+            unsafe { self.library.ncclCommAbort(handle) };
+        }
+    }
+
+    /// Runs `abort` for every live slot at once, since an abort takes half a second and may wait
+    /// for another communicator's kernels. Slot `here` gets this thread.
+    pub fn for_each_at_once(&self, here: Option<usize>, abort: impl Fn(usize) + Sync) {
+        let abort = &abort;
+        let live = (0..self.slots.len()).rev().filter(|&at| self.peek(at).is_some());
+        thread::scope(|scope| {
+            for at in live.filter(|&at| Some(at) != here) {
+                if thread::Builder::new().spawn_scoped(scope, move || abort(at)).is_err() {
+                    abort(at);
+                }
+            }
+            here.map(abort);
+        });
+    }
+
+    /// From 2.22: ends all kernels and blocked calls, runs `between`, and only then frees the
+    /// communicators.
+    pub fn abort_in_group(&self, between: impl FnOnce()) {
+        let live: Vec<_> = (0..self.slots.len()).rev().filter_map(|at| self.take(at)).collect();
+        if live.is_empty() {
+            return;
+        }
+        let _teardown = Teardown::begin();
+        // SAFETY: it has no preconditions, and is ended below.
+        unsafe { self.library.ncclGroupStart() };
+        for handle in live {
+            // SAFETY: it is out of its slot, so it is aborted once. Inside a group this only sets
+            // the flag that kernels and running calls look at.
+            unsafe { self.library.ncclCommAbort(handle) };
+        }
+        between();
+        // SAFETY: this thread started the group.
+        unsafe { self.library.ncclGroupEnd() };
+    }
 }
 
 /// Covers an opening that succeeded after its caller had given up.
 impl Drop for Handles {
     fn drop(&mut self) {
-        self.abort_all();
+        self.for_each_at_once(None, |at| self.abort_one(at));
     }
 }

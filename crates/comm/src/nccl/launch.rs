@@ -2,55 +2,85 @@
 
 use std::{ffi::c_void, ptr};
 
-use nccl_sys::bindings::{self as sys, cudaStream_t, ncclComm_t};
+use nccl_sys::{
+    Version,
+    bindings::{self as sys, cudaStream_t, ncclComm_t},
+};
 
 use super::{
-    device::{DeviceMemory, DeviceQueue},
     handles::Handles,
     library::{Library, Progress},
+    memory::DeviceMemory,
+    queue::CudaStream,
 };
 use crate::{
     ReduceOp,
     call::{Call, Kind, Region, shares},
+    communicator::require,
+    element::DType,
     error::Result,
 };
 
 type DeviceCall<'a> = Call<'a, DeviceMemory>;
 
-/// Puts `calls` on `queue`, and returns once NCCL is done with the stream.
+/// Hopper.
+const FIRST_GENERATION_WITH_FP8: i32 = 9;
+
+/// Refuses what this NCCL or this GPU cannot do. NCCL's own refusal would ruin the communicator.
+#[inline]
+pub(super) fn check(handles: &Handles, calls: &[DeviceCall<'_>]) -> Result<()> {
+    let reduces_fp8 = |call: &&DeviceCall<'_>| call.dtype.is_fp8() && call.tag.kind.op().is_some();
+    let Some(call) = calls.iter().find(reduces_fp8) else { return Ok(()) };
+    let version = handles.library.version();
+    let generation = handles.device.generation;
+    require(version >= Version::FP8 && generation >= FIRST_GENERATION_WITH_FP8, || {
+        format!(
+            "reducing {} needs NCCL 2.24 and compute capability 9, but this is NCCL {version} on capability {generation}; reduce in bf16",
+            call.dtype
+        )
+    })
+}
+
+/// The calls that go to NCCL, each with the position of its communicator.
+#[inline]
+pub(super) fn for_nccl<'a, 'm>(
+    handles: &'a Handles,
+    calls: &'a [DeviceCall<'m>],
+) -> impl Iterator<Item = (&'a DeviceCall<'m>, usize)> {
+    let calls = calls.iter().filter(|call| call.tag.kind != Kind::Copy);
+    calls.filter_map(|call| Some((call, handles.context.routes[call.tag.route].communicator?)))
+}
+
+/// Puts `calls` on `stream`, and returns once NCCL has launched their kernels.
 ///
 /// # Safety
-/// The caller holds the right to call NCCL, has seen the mesh healthy, and keeps the calls' memory
-/// and `scratch` alive until the stream has run them.
+/// The caller holds the engine's lock, has seen the mesh healthy, and keeps the calls' memory and
+/// `scratch` alive until the stream has run them.
 #[inline]
 pub(super) unsafe fn launch(
     handles: &Handles,
     calls: &[DeviceCall<'_>],
     scratch: &DeviceMemory,
-    queue: &DeviceQueue,
+    stream: &CudaStream,
 ) -> Result<()> {
-    let (library, routes) = (&*handles.library, &handles.context.routes);
+    let library = &*handles.library;
     for call in calls.iter().filter(|call| call.tag.kind == Kind::Copy) {
         if let (Some(input), Some(output)) = (call.input, call.output) {
             // SAFETY: the ranges were checked to be equally long, and the caller keeps them alive.
-            unsafe { queue.copy(output.pointer(), input.pointer(), input.len) }?;
+            unsafe { stream.copy(output.pointer(), input.pointer(), input.len) }?;
         }
     }
-    let for_nccl = || {
-        let calls = calls.iter().filter(|call| call.tag.kind != Kind::Copy);
-        calls.filter_map(|call| Some((call, routes[call.tag.route].communicator?)))
-    };
     let grouped = calls.len() > 1 || calls[0].tag.kind == Kind::AllToAll;
     if grouped {
         // SAFETY: it has no preconditions, and is ended below whatever happens.
         library.check("ncclGroupStart", unsafe { library.ncclGroupStart() })?;
     }
-    let mut progress = for_nccl().try_fold(Progress::Done, |_, (call, at)| {
+    let mut progress = for_nccl(handles, calls).try_fold(Progress::Done, |_, (call, at)| {
         let target = Target {
             library,
             handle: handles.get(at)?,
-            members: routes[call.tag.route].axis.size() as usize,
-            stream: queue.raw,
+            members: handles.context.routes[call.tag.route].axis.size() as usize,
+            stream: stream.raw,
         };
         // SAFETY: this function's own contract.
         unsafe { target.issue(call, scratch.pointer) }
@@ -59,12 +89,11 @@ pub(super) unsafe fn launch(
         // SAFETY: this thread started the group.
         progress = progress.and(library.check("ncclGroupEnd", unsafe { library.ncclGroupEnd() }));
     }
-    match progress? {
-        Progress::Done => Ok(()),
-        Progress::Pending => {
-            for_nccl().try_for_each(|(_, at)| handles.settle("the launch", handles.get(at)?))
-        }
+    // Up to 2.23 a non-blocking call can return success before its launch, so always poll those.
+    if progress? == Progress::Done && handles.mode.blocking {
+        return Ok(());
     }
+    for_nccl(handles, calls).try_for_each(|(_, at)| handles.settle("the launch", handles.get(at)?))
 }
 
 struct Target<'a> {
@@ -84,8 +113,10 @@ impl Target<'_> {
             [call.input, call.output].map(|region| region.map_or(ptr::null_mut(), Region::pointer));
         let [input_bytes, output_bytes] =
             [call.input, call.output].map(|region| region.map_or(0, |region| region.len));
-        let (dtype, count) =
-            (call.dtype as sys::ncclDataType_t, |bytes: usize| bytes / call.dtype.size());
+        // Releases without 8-bit floats can still move them as bytes.
+        let moves_fp8 = call.dtype.is_fp8() && call.tag.kind.op().is_none();
+        let dtype = (if moves_fp8 { DType::U8 } else { call.dtype }) as sys::ncclDataType_t;
+        let count = |bytes: usize| bytes / call.dtype.size();
         let (inputs, outputs) = (count(input_bytes), count(output_bytes));
         // SAFETY: for each call, `Communicator` has checked that the ranges hold what NCCL reads
         // and writes for this count, and that the root or peer is a member. The caller vouches for

@@ -33,9 +33,21 @@ impl Library {
         self.0.version
     }
 
-    /// From 2.23.
+    /// The optional calls, if `ncclCommInitRankScalable` is among them.
     pub fn scalable_init(&self) -> Option<&Optional> {
-        self.0.optional.ncclCommInitRankScalable.is_ok().then_some(&self.0.optional)
+        let calls = &self.0.optional;
+        let has_it = calls.ncclCommInitRankScalable.is_ok();
+        (has_it && self.version() >= Version::SCALABLE_INIT).then_some(calls)
+    }
+
+    /// The optional calls, if those for registered memory are among them.
+    pub fn registration(&self) -> Option<&Optional> {
+        let calls = &self.0.optional;
+        let has_them = calls.ncclMemAlloc.is_ok()
+            && calls.ncclMemFree.is_ok()
+            && calls.ncclCommRegister.is_ok()
+            && calls.ncclCommDeregister.is_ok();
+        (has_them && self.version() >= Version::REGISTRATION).then_some(calls)
     }
 
     pub fn unique_id(&self) -> Result<Vec<u8>> {

@@ -1,26 +1,38 @@
-//! The NCCL back end. Every communicator is non-blocking, so that every wait can have a deadline.
+//! The NCCL back end. Init and split are non-blocking, and are polled under a deadline. A collective
+//! may block, and the watchdog's abort is then the way out.
 #![allow(unsafe_code, reason = "this module is the FFI edge")]
 
 #[cfg(feature = "cudarc")]
 mod cudarc;
 mod device;
 mod engine;
+mod exit;
 mod handles;
+mod in_flight;
 mod interop;
 mod launch;
-mod ledger;
 mod library;
-mod patience;
+mod memory;
+mod mode;
+mod open;
+mod poll;
+mod queue;
+mod registration;
+mod release;
+mod state;
 mod watchdog;
 
-use std::{env, ffi::c_void, path::PathBuf, sync::Arc};
+use std::{ffi::c_void, path::PathBuf, sync::Arc};
 
 use device::Device;
-use handles::{ForeignParent, Handles};
+use handles::Handles;
 use library::Library;
+use mode::Mode;
+use open::ForeignParent;
+use topo::Settings;
 
 use crate::{
-    Backend, CommError,
+    Backend,
     backend::{Credentials, Driver},
     context::Context,
     error::Result,
@@ -28,35 +40,6 @@ use crate::{
 
 /// Every rank receives each root's id, so this bounds the bytes at the store.
 const MOST_ROOTS: u32 = 32;
-
-/// Variables that choose algorithms, transports or buffer sizes, on which the two ends of a
-/// connection must agree. Those that name a host's own devices or files may differ.
-const SHARED_SETTINGS: &[&str] = &[
-    "NCCL_ALGO",
-    "NCCL_BUFFSIZE",
-    "NCCL_COLLNET_ENABLE",
-    "NCCL_CROSS_NIC",
-    "NCCL_CUMEM_ENABLE",
-    "NCCL_IB_DISABLE",
-    "NCCL_IB_QPS_PER_CONNECTION",
-    "NCCL_LAUNCH_ORDER_IMPLICIT",
-    "NCCL_LL128_BUFFSIZE",
-    "NCCL_LL_BUFFSIZE",
-    "NCCL_MAX_CTAS",
-    "NCCL_MAX_NCHANNELS",
-    "NCCL_MIN_CTAS",
-    "NCCL_MIN_NCHANNELS",
-    "NCCL_MNNVL_ENABLE",
-    "NCCL_NET",
-    "NCCL_NTHREADS",
-    "NCCL_NVLS_ENABLE",
-    "NCCL_P2P_DISABLE",
-    "NCCL_P2P_NET_CHUNKSIZE",
-    "NCCL_PROTO",
-    "NCCL_PXN_DISABLE",
-    "NCCL_RUNTIME_CONNECT",
-    "NCCL_SHM_DISABLE",
-];
 
 /// The back end for GPUs: NCCL 2.18 or newer on one CUDA device. Give it to
 /// [`OpenMesh::join`](crate::OpenMesh::join), which loads the libraries.
@@ -94,16 +77,12 @@ impl Nccl {
     /// # Errors
     /// Why a mesh could not open on this back end.
     pub fn probe(&self) -> Result<(u32, u32, u32)> {
-        let nccl_sys::Version(major, minor, patch) = self.load()?.0.version();
+        let nccl_sys::Version(major, minor, patch) = self.load(&Settings::of_this_process())?.0.version();
         Ok((major, minor, patch))
     }
 
-    fn load(&self) -> Result<(Library, Device)> {
-        if is_set("NCCL_COMM_BLOCKING") {
-            return Err(CommError::invalid(
-                "NCCL_COMM_BLOCKING makes NCCL wait without a deadline; unset it",
-            ));
-        }
+    fn load(&self, settings: &Settings) -> Result<(Library, Device)> {
+        mode::check(settings)?;
         let library = Library::load(self.library.as_deref())?;
         let ordinal = self.ordinal.map_or_else(|| ::launch::Launch::from_env()?.device(), Ok)?;
         Ok((library, Device::open(self.cuda_runtime.as_deref(), ordinal)?))
@@ -144,6 +123,7 @@ pub struct Prepared {
     device: Arc<Device>,
     parent: Option<ForeignParent>,
     ranks_per_root: u32,
+    settings: Settings,
 }
 
 impl Driver for Nccl {
@@ -152,25 +132,33 @@ impl Driver for Nccl {
     const NAME: &'static str = "nccl";
     const PROOF_BYTES: usize = 32 << 20;
 
+    fn chosen_device(&self) -> Option<u32> {
+        self.ordinal
+    }
+
     fn prepare(self) -> Result<(Prepared, Credentials)> {
-        let (library, device) = self.load()?;
-        let fields = [
-            ("NCCL version", library.version().to_string()),
-            ("split_from", self.parent.is_some().to_string()),
-            ("ranks_per_root", self.ranks_per_root.to_string()),
+        let settings = Settings::of_this_process();
+        let (library, device) = self.load(&settings)?;
+        exit::install_handler();
+        let mut fields = vec![
+            ("NCCL version".to_owned(), library.version().to_string()),
+            ("split_from".to_owned(), self.parent.is_some().to_string()),
+            ("ranks_per_root".to_owned(), self.ranks_per_root.to_string()),
         ];
-        let settings = SHARED_SETTINGS
-            .iter()
-            .filter_map(|&name| Some((name, mesh::text::shown(env::var(name).ok()?.trim()))));
-        let fields = fields.into_iter().chain(settings).map(|(key, value)| (key.to_owned(), value));
+        fields.extend(mode::shared_settings(&settings));
         // NCCL lets ranks share a device if they claim different hosts.
-        let host = env::var("NCCL_HOSTID")
-            .map_or(String::new(), |host| format!(" on {}", mesh::text::shown(&host)));
-        let identity = device.uuid().map(|uuid| uuid + &host);
-        let (library, device) = (Arc::new(library), Arc::new(device));
-        let prepared =
-            Prepared { library, device, parent: self.parent, ranks_per_root: self.ranks_per_root };
-        Ok((prepared, Credentials { fields: fields.collect(), device: identity }))
+        let host = settings
+            .get("NCCL_HOSTID")
+            .map_or(String::new(), |host| format!(" on {}", mesh::text::shown(host)));
+        let credentials = Credentials { fields, device: device.uuid().map(|uuid| uuid + &host) };
+        let prepared = Prepared {
+            library: Arc::new(library),
+            device: Arc::new(device),
+            parent: self.parent,
+            ranks_per_root: self.ranks_per_root,
+            settings,
+        };
+        Ok((prepared, credentials))
     }
 
     fn ticket_issuers(prepared: &Prepared, plan: &mesh::Plan) -> u32 {
@@ -185,14 +173,9 @@ impl Driver for Nccl {
     }
 
     fn open(prepared: Prepared, ticket: &[u8], context: Arc<Context>) -> Result<Self::Engine> {
-        let Prepared { library, device, parent, .. } = prepared;
-        let ordered_by_nccl = library.version() >= nccl_sys::Version(2, 26, 0)
-            && is_set("NCCL_LAUNCH_ORDER_IMPLICIT");
-        let handles = Handles::open(library, device, context, ticket.to_vec(), parent)?;
-        engine::NcclEngine::start(handles, ordered_by_nccl)
+        let Prepared { library, device, parent, settings, .. } = prepared;
+        let mode = Mode::new(library.version(), &settings, context.overlap);
+        let handles = Handles::new(library, device, context, mode);
+        engine::NcclEngine::start(handles.open(ticket.to_vec(), parent)?)
     }
-}
-
-fn is_set(variable: &str) -> bool {
-    env::var(variable).is_ok_and(|value| value.trim() == "1")
 }

@@ -1,5 +1,5 @@
 //! Holds the deadlines of queued work, and aborts the mesh when it fails. The abort ends NCCL's
-//! kernels, which also frees a caller that is stuck in a CUDA wait of its own.
+//! kernels and blocked calls, which also frees a caller that is stuck in a CUDA wait of its own.
 
 use std::{
     sync::{
@@ -10,16 +10,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nccl_sys::Version;
 use parking_lot::{Condvar, Mutex};
 
 use super::{
-    engine::Core,
-    patience::{TICK, poll},
+    poll::{TICK, poll},
+    state::State,
 };
 use crate::{error::Result, health::spawn};
 
-/// How long a running NCCL call gets to notice a failure, before the abort goes ahead under it.
-const COURTESY: Duration = Duration::from_millis(500);
+/// How long a thread that polls NCCL gets to notice a failure, before the abort goes ahead.
+const GRACE: Duration = Duration::from_millis(500);
 
 /// Whether the communicators should go, and whether they have.
 #[derive(Default)]
@@ -35,7 +36,8 @@ impl Ended {
     }
 
     pub fn wait(&self, bound: Option<Duration>) {
-        let (mut done, running) = (self.done.lock(), |done: &mut bool| !*done);
+        let mut done = self.done.lock();
+        let running = |done: &mut bool| !*done;
         match bound {
             Some(bound) => _ = self.changed.wait_while_for(&mut done, running, bound),
             None => self.changed.wait_while(&mut done, running),
@@ -43,16 +45,18 @@ impl Ended {
     }
 }
 
-pub(super) fn start(core: Arc<Core>) -> Result<Thread> {
+pub(super) fn start(state: Arc<State>) -> Result<Thread> {
     let watch = move || {
-        let _ = core.handles.device.bind();
-        let (mut running, mut locked) = (Clock::default(), Clock::default());
-        while !core.ended.requested.load(Ordering::Acquire)
-            && look(&core, &mut running, &mut locked).is_ok()
+        let _ = state.handles.device.bind();
+        let _relaxed = state.handles.device.relax_capture_mode();
+        let mut running = Clock::default();
+        let mut locked = Clock::default();
+        while !state.ended.requested.load(Ordering::Acquire)
+            && look(&state, &mut running, &mut locked).is_ok()
         {
             thread::park_timeout(TICK);
         }
-        end(&core);
+        end(&state);
     };
     Ok(spawn("meshplan-watchdog", watch)?.thread().clone())
 }
@@ -72,39 +76,59 @@ impl Clock {
 }
 
 /// `running` times the oldest queued work, and `locked` a caller that does not let go of the lock.
-fn look(core: &Core, running: &mut Clock, locked: &mut Clock) -> Result<()> {
-    let context = core.context();
-    let ledger = core.ledger.try_lock_for(TICK);
+fn look(state: &State, running: &mut Clock, locked: &mut Clock) -> Result<()> {
+    let context = state.context();
+    let in_flight = state.in_flight.try_lock_for(TICK);
     context.health.check()?;
     let now = context.health.deadline();
-    let overdue = match ledger {
-        Some(mut ledger) => {
+    let overdue = match in_flight {
+        Some(mut in_flight) => {
             *locked = Clock::default();
-            core.inspect(&mut ledger)?;
-            let running_now = ledger.oldest_running().map(|(_, entry)| entry.tag);
-            context.health.position.lock().copy_from(&ledger.position, running_now);
-            ledger.oldest_running().and_then(|(work, entry)| {
+            state.inspect(&mut in_flight)?;
+            let running_now = in_flight.oldest_running().map(|(_, entry)| entry.tag);
+            context.health.position.lock().copy_from(&in_flight.position, running_now);
+            in_flight.oldest_running().and_then(|(work, entry)| {
                 Some((entry.tag, running.overdue(work, entry.deadline.max(now))?))
             })
         }
         None => {
-            let suspect = *core.suspect.lock();
-            context.health.position.lock().running = suspect.map(|(_, tag)| tag);
-            suspect.and_then(|(work, tag)| Some((tag, locked.overdue(work, now)?)))
+            let latest_call = *state.latest_call.lock();
+            context.health.position.lock().running = latest_call.map(|(_, tag)| tag);
+            latest_call.and_then(|(work, tag)| Some((tag, locked.overdue(work, now)?)))
         }
     };
     overdue.map_or(Ok(()), |(tag, deadline)| Err(context.time_out(tag, deadline)))
 }
 
-fn end(core: &Core) {
-    // Whoever takes the lock after this sees the failure, and leaves NCCL alone.
-    drop(core.ledger.try_lock_for(COURTESY));
-    tracing::info_span!("abort communicators", rank = core.context().rank.0)
-        .in_scope(|| core.handles.abort_all());
-    *core.ended.done.lock() = true;
-    core.ended.changed.notify_all();
-    // This thread's share of the core keeps buffers alive until their kernels have really left.
+fn end(state: &State) {
+    tracing::info_span!("abort communicators", rank = state.context().rank.0)
+        .in_scope(|| abort(state));
+    *state.ended.done.lock() = true;
+    state.ended.changed.notify_all();
+    // This thread's share of the state keeps buffers alive until their kernels have really left.
     let _ = poll(|| {
-        Ok(core.ledger.lock().all_running().all(|entry| entry.event.has_passed().unwrap_or(true)))
+        Ok(state.in_flight.lock().all_running().all(|entry| entry.event.has_passed().unwrap_or(true)))
+    });
+}
+
+/// Whoever takes the lock from now on sees the failure, and leaves NCCL alone. So a communicator
+/// can be freed as soon as the present holder has let go.
+fn abort(state: &State) {
+    let handles = &state.handles;
+    let wait_for_holder = || drop(state.in_flight.lock());
+    if !handles.mode.blocking {
+        drop(state.in_flight.try_lock_for(GRACE));
+    }
+    if handles.library.version() >= Version::GROUPED_ABORT {
+        return handles.abort_in_group(wait_for_holder);
+    }
+    // Here an abort frees at once. A stuck call of our own has no other way out, but a lent handle
+    // must stay valid.
+    let lent = *state.lent.lock();
+    handles.for_each_at_once(None, |at| {
+        if lent == Some(at) {
+            wait_for_holder();
+        }
+        handles.abort_one(at);
     });
 }

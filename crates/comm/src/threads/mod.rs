@@ -14,7 +14,7 @@ use std::{panic, sync::Arc, thread};
 use mesh::{Plan, Rank};
 
 use crate::{
-    Backend, CommError, MemoryStore, OpenMesh, OpenOptions,
+    Backend, CommError, HostBackend, MemoryStore, OpenMesh, OpenOptions,
     backend::{Credentials, Driver},
     communicator::require,
     context::Context,
@@ -34,6 +34,7 @@ const MOST_RANKS: u32 = 1024;
 pub struct Threads;
 
 impl Backend for Threads {}
+impl HostBackend for Threads {}
 
 impl Driver for Threads {
     type Engine = HostEngine;

@@ -33,6 +33,7 @@ fn explore(work: fn(&OpenMesh<Threads>) -> Result<()>) {
                 plan: plan.clone(),
                 rank,
                 session: String::new(),
+                overlap: false,
                 configs: Vec::new(),
                 open_deadline: Duration::MAX,
                 health: Health::new(Board::new(Arc::new(MemoryStore::new()), None), rank),

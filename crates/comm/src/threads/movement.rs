@@ -2,6 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use crate::{
@@ -68,6 +69,8 @@ fn reduce(dtype: DType, op: ReduceOp, inputs: &[&Span], share: Range<usize>, out
         DType::F32 => reduce_as::<f32>,
         DType::F64 => reduce_as::<f64>,
         DType::Bf16 => reduce_as::<bf16>,
+        DType::F8E4M3 => reduce_as::<F8E4M3>,
+        DType::F8E5M2 => reduce_as::<F8E5M2>,
     };
     typed(op, inputs, share, outputs);
 }

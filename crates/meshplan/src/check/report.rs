@@ -80,7 +80,7 @@ impl CheckReport {
                 Severity::Error,
                 "wrong-data",
                 "got wrong values",
-                "do not train on these hosts; under NCCL try NCCL_ALGO=^NVLS, and test their GPUs and links",
+                "do not train on these hosts; under NCCL try NCCL_ALGO=\"allgather:^NVLS;reducescatter:^NVLS\" (^NVLS before 2.24), and test their GPUs and links",
                 &|group| {
                     group.wrong.map(|(collective, bytes)| {
                         format!("in {} of {bytes} bytes", collective.name())

@@ -75,7 +75,7 @@ fn nvls_order(case: &Case) -> Option<Finding> {
                 nvls::CODE,
                 message,
                 [&logged.at].into_iter().chain(run.sign(Sign::NvlsAllGather)),
-                nvls::FIX,
+                nvls::fix(settings),
             ))
         }
         (worst, None) => worst,

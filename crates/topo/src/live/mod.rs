@@ -4,10 +4,7 @@
 mod nvml;
 mod sysfs;
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-};
+use std::path::Path;
 
 use crate::{Evidence, FileKind, Settings, Source, settings::VISIBLE_DEVICES, words::commas};
 
@@ -30,15 +27,13 @@ impl Evidence {
         let gpus = nvml::gpus();
         #[cfg(not(feature = "nvml"))]
         let gpus = Vec::new();
-        let own = env::var_os("NCCL_CONF_FILE")
-            .map(PathBuf::from)
-            .or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
-        Self::machine("/".as_ref(), &gpus, Settings::from_env(), own)
+        Self::machine("/".as_ref(), &gpus, Settings::of_this_process())
     }
 
     /// For tests: the machine whose files are under `root`, with Hopper GPUs at these bus ids.
     #[doc(hidden)]
-    pub fn made_up_machine(root: &Path, bus_ids: &[&str], settings: Settings) -> Self {
+    pub fn made_up_machine(root: &Path, bus_ids: &[&str], mut settings: Settings) -> Self {
+        settings.note_conf_file(&root.join("etc/nccl.conf"));
         let gpu = |(dev, &bus_id): (u32, &&str)| DriverGpu {
             dev,
             bus_id: bus_id.to_owned(),
@@ -46,30 +41,19 @@ impl Evidence {
             is_geforce: false,
             nvlinks: Vec::new(),
         };
-        Self::machine(root, &Vec::from_iter((0..).zip(bus_ids).map(gpu)), settings, None)
+        Self::machine(root, &Vec::from_iter((0..).zip(bus_ids).map(gpu)), settings)
     }
 
     fn machine(
         root: &Path,
         gpus: &[DriverGpu],
         mut settings: Settings,
-        own: Option<PathBuf>,
     ) -> Self {
         let at = Source::new("this machine");
         let mut evidence = Self::default();
         evidence.topologies.extend(sysfs::read(root, gpus, &at));
         evidence.files.push((at, vec![FileKind::Machine]));
 
-        for path in
-            own.into_iter().chain([root.join("etc/nccl.conf")]).filter(|path| path.is_file())
-        {
-            let file = Source::new(&path.display().to_string());
-            for (line, text) in (1..).zip(fs::read_to_string(&path).unwrap_or_default().lines()) {
-                if let Some((name, value)) = text.split_once('=') {
-                    settings.note(name.trim(), value.trim(), &file.on_line(line));
-                }
-            }
-        }
         // CUDA stops reading the list at a device that it does not have.
         if let Some(mut devices) = settings.visible_devices().filter(|_| !gpus.is_empty()) {
             let exists = |dev: &&u32| gpus.iter().any(|gpu| gpu.dev == **dev);

@@ -18,8 +18,10 @@ fn a_rotated_order_is_an_error_that_gives_the_order_and_the_workaround() {
         &diagnosis,
         Error,
         "nvls-rank-order",
-        &["the order 0,7,1,2,3,4,5,6", "NCCL_ALGO=^NVLS", "[a:5]"],
+        &["the order 0,7,1,2,3,4,5,6", r#"NCCL_ALGO="allgather:^NVLS;reducescatter:^NVLS""#, "[a:5]"],
     );
+    let before_2_24 = nvls_rank_order(&settings("2.23.4"), &ROTATED, None).unwrap();
+    assert!(before_2_24.fix().starts_with("set NCCL_ALGO=^NVLS;"), "{before_2_24:?}");
     let old = node(&eight_gpus()).nvls_order("2.21.5".parse().unwrap(), &ROTATED);
     assert_eq!(old.unwrap(), [7, 0, 1, 2, 3, 4, 5, 6]);
 }
@@ -42,6 +44,7 @@ fn it_needs_nvls_in_a_release_that_gathers_with_it() {
     let safe = [
         "2.21.5",
         "NCCL_ALGO=^NVLS",
+        "NCCL_ALGO=allgather:^NVLS;reducescatter:^NVLS",
         "NCCL_ALGO=Ring,NVLSTree",
         "NCCL_ALGO=nvls;allgather:ring",
         "NCCL_NVLS_ENABLE=0",

@@ -10,17 +10,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use meshplan::{CommError, OpenOptions, Rank, ReduceOp, Store, Threads};
 use meshplan_tests::{
-    double::{self, Devices},
+    features::HeadStart,
     plan,
-    raw::Raw,
+    raw::{Raw, RawComm},
 };
+use nccl_sys::bindings::{ncclFloat32, ncclSum, ncclUniqueId};
 use tracing::{Id, Subscriber};
 use tracing_subscriber::{Layer, layer::Context, prelude::*, registry::LookupSpan};
 
-use crate::{on_double::open_pair, ranks::Place};
+use crate::ranks::Place;
 
 /// The time of each of the library's spans, by name.
 #[derive(Clone, Default)]
@@ -61,6 +62,16 @@ fn median(mut times: Vec<Duration>) -> u128 {
     times[times.len() / 2].as_nanos()
 }
 
+/// The blocking communicators of the plan, world first, made as meshplan makes them.
+fn open_directly(raw: &Raw, place: &Place, id: ncclUniqueId) -> Vec<RawComm> {
+    let parent = raw.init(id, place.rank, place.plan.cluster().world());
+    let planned = place.plan.communicators().iter();
+    let splits = planned.filter_map(|planned| planned.axis().split(place.rank));
+    let children = splits.map(|split| raw.split(&parent, split, true)).collect();
+    raw.close(parent);
+    children
+}
+
 /// Init and splits on the real NCCL, ours and raw in turn. Both start once rank 0 has the id.
 pub fn open(place: &Place) -> Result<()> {
     let (spans, raw, world) =
@@ -76,13 +87,7 @@ pub fn open(place: &Place) -> Result<()> {
         line_up(format!("raw-{round}"))?;
         let id = raw.share_id(&place.store, &format!("id-{round}"), place.rank);
         let start = Instant::now();
-        let mut comms = vec![raw.init(id, place.rank, world)];
-        for split in place.plan.communicators()[1..]
-            .iter()
-            .filter_map(|planned| planned.axis().split(place.rank))
-        {
-            comms.push(raw.split(&comms[0], split));
-        }
+        let comms = open_directly(&raw, place, id);
         raw_times.push(start.elapsed());
         line_up(format!("raw-open-{round}"))?;
         comms.into_iter().rev().for_each(|comm| raw.close(comm));
@@ -116,54 +121,55 @@ pub fn proof() -> Result<()> {
     Ok(())
 }
 
-/// One all-reduce through the wrapper, and the same CUDA and NCCL calls made directly, on a library
-/// whose calls do nothing.
-pub fn call() -> Result<()> {
-    const CALLS: u32 = 100_000;
-    let devices = Devices::reserve(2);
-    let [mesh, other] = open_pair(&devices)?;
+/// Queueing one all-reduce on the real NCCL through meshplan, and directly: the blocking call, with
+/// the record and the query of an event that tell when it has ended. Rank 1 only stays alive, since
+/// kernels do nothing here.
+pub fn call(place: &Place) -> Result<()> {
+    const CALLS: u32 = 2000;
+    const ROUNDS: usize = 201;
+    const COUNT: usize = 1024;
+    let raw = Raw::on_device(None, place.device);
+    let comm = open_directly(&raw, place, raw.share_id(&place.store, "id", place.rank)).remove(0);
+    let mesh = place.open(&OpenOptions::new().proof_bytes(0))?;
     let (world, stream) = (mesh.communicator("world")?, mesh.stream()?);
-    let (input, output) = (mesh.allocate::<f32>(1024)?, mesh.allocate::<f32>(1024)?);
-    let raw = Raw::on_device(Some(&double::path()), devices.ordinal(Rank(0)));
-    double::set_hollow(true);
+    let (input, output) = (mesh.allocate::<f32>(COUNT)?, mesh.allocate::<f32>(COUNT)?);
+    let cuda = &raw.cuda.calls;
+    let mut event = ptr::null_mut();
+    // SAFETY: it writes one handle.
+    ensure!(unsafe { (cuda.cudaEventCreateWithFlags)(&raw mut event, 2) } == 0);
 
-    let ours = || {
-        (0..CALLS).for_each(|_| {
-            drop(black_box(world.all_reduce(&input, &output, ReduceOp::Sum, &stream).unwrap()))
-        })
-    };
+    let ours = || drop(black_box(world.all_reduce(&input, &output, ReduceOp::Sum, &stream).unwrap()));
+    let (from, to) = (input.device_pointer().cast(), output.device_pointer().cast());
+    let raw_stream = stream.raw().cast();
     let direct = || {
-        let (cuda, null) = (&raw.cuda.calls, black_box(ptr::null_mut()));
-        for _ in 0..CALLS {
-            // SAFETY: the hollow double looks at none of the arguments.
-            let codes = unsafe {
-                let launched = raw.nccl.required.ncclAllReduce(
-                    null,
-                    null,
-                    1024,
-                    7,
-                    0,
-                    null.cast(),
-                    null.cast(),
-                ) as i32;
-                [
-                    launched,
-                    (cuda.cudaSetDevice)(1),
-                    (cuda.cudaEventRecord)(null, null.cast()),
-                    (cuda.cudaEventQuery)(null),
-                ]
-            };
-            assert_eq!(codes, [0; 4]);
-        }
+        let nccl = &raw.nccl.required;
+        // SAFETY: the buffers, the communicator, the stream and the event are all live.
+        let codes = unsafe {
+            [
+                nccl.ncclAllReduce(from, to, COUNT, ncclFloat32, ncclSum, comm.handle(), raw_stream)
+                    as i32,
+                (cuda.cudaEventRecord)(event, raw_stream),
+                (cuda.cudaEventQuery)(event),
+            ]
+        };
+        assert_eq!(codes, [0; 3]);
     };
-    let time = |calls: &dyn Fn()| {
-        let start = Instant::now();
-        calls();
-        start.elapsed() / CALLS
-    };
-    let (wrapped, bare): (Vec<_>, Vec<_>) = (0..51).map(|_| (time(&ours), time(&direct))).unzip();
-    let allocations = allocation_counter::measure(ours).count_total;
-    println!("wrapped {}\nbare {}\nallocations {allocations}", median(wrapped), median(bare));
-    double::set_hollow(false);
-    Ok(mesh.close().and(other.close())?)
+    // The first calls connect, which takes both ranks.
+    ours();
+    direct();
+
+    let head_start = HeadStart::for_rank_0(&place.store, "timed", &mesh);
+    if place.rank == Rank(0) {
+        let time = |call: &dyn Fn()| {
+            let start = Instant::now();
+            (0..CALLS).for_each(|_| call());
+            start.elapsed() / CALLS
+        };
+        let (wrapped, bare) = (0..ROUNDS).map(|_| (time(&ours), time(&direct))).unzip();
+        let allocations = allocation_counter::measure(|| _ = time(&ours)).count_total;
+        println!("wrapped {}\nbare {}\nallocations {allocations}", median(wrapped), median(bare));
+    }
+    head_start.end();
+    raw.close(comm);
+    Ok(mesh.close()?)
 }

@@ -23,7 +23,7 @@ pub fn open_alone() -> Result<()> {
 }
 
 /// Two ranks of the double, opened side by side.
-pub fn open_pair(devices: &Devices) -> Result<[OpenMesh<Nccl>; 2]> {
+fn open_pair(devices: &Devices) -> Result<[OpenMesh<Nccl>; 2]> {
     let (plan, store) = (plan("hosts=a,a"), MemoryStore::new());
     let open = |rank| {
         OpenMesh::open(

@@ -45,6 +45,10 @@ impl Place {
     }
 }
 
+pub fn by_local_rank(_rank: u32, local_rank: u32) -> Option<u32> {
+    Some(local_rank)
+}
+
 /// `device` gets a rank and its local rank, and gives `None` for one that is never started. Each
 /// host of the plan gets an `NCCL_HOSTID`, so that NCCL takes it for a node.
 pub fn launch(
@@ -64,6 +68,10 @@ pub fn launch(
             command
                 .env("NCCL_HOSTID", plan.cluster().host(node).context("the plan needs hosts")?)
                 .env("NCCL_SOCKET_IFNAME", "lo");
+            if scenario == "names" {
+                command.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", "ENV");
+                command.env("NCCL_DEBUG_FILE", folder.path().join(format!("log-{rank}")));
+            }
             children.push((rank, command.spawn()?));
         }
     }

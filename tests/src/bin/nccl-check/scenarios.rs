@@ -2,22 +2,32 @@
 #![allow(unsafe_code, reason = "it asks NCCL and CUDA directly")]
 
 use std::{
-    io, process,
+    env, fs, io, process, thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail, ensure};
 use meshplan::{
-    CommError, CommErrorKind, FolderStore, GroupRank, Nccl, OpenMesh, OpenOptions, Rank, ReduceOp,
+    CommError, CommErrorKind, FolderStore, GroupRank, Nccl, OpenMesh, OpenOptions, Rank,
     Store,
 };
-use meshplan_tests::{raw::Raw, serial};
+use meshplan_tests::{
+    cuda_features,
+    features::{self, HeadStart},
+    raw::Raw,
+    serial,
+};
 
-use crate::ranks::{Place, launch};
+use crate::ranks::{Place, by_local_rank, launch};
 
-const DEADLINE: Duration = Duration::from_secs(5);
+const DEADLINE: Duration = Duration::from_secs(3);
 /// What a failure may take beyond its deadline: the bound on an abort, and a busy machine.
 const SLACK: Duration = Duration::from_secs(4);
+/// Before 2.24, NCCL retries a dead peer's address for 20 s, and no abort interrupts that.
+const RETRIES: Duration = Duration::from_secs(30);
+
+const ON_FOUR_RANKS: [&str; 3] = ["values", "features", "overlap"];
+const ON_TWO_RANKS: [&str; 5] = ["names", "late", "blocked", "killed", "unreachable"];
 
 pub fn report(
     scenario: &str,
@@ -31,14 +41,16 @@ pub fn report(
 }
 
 pub fn on_rig() -> Result<()> {
-    let local = |_, local_rank| Some(local_rank);
-    for settings in ["hosts=a,a", "hosts=a*4,b*4", "hosts=a*4,b*4 tp=2", "hosts=a,b,a,b"] {
-        report("identity", settings, local)?;
+    report("identity", "hosts=a*4,b*4 tp=2", by_local_rank)?;
+    report("identity", "hosts=a,b,a,b", by_local_rank)?;
+    for scenario in ON_FOUR_RANKS {
+        report(scenario, "hosts=a,a,b,b", by_local_rank)?;
     }
-    report("enqueue", "hosts=a,a", local)?;
-    report("no-data", "hosts=a,a", local)?;
+    for scenario in ON_TWO_RANKS {
+        report(scenario, "hosts=a,b", by_local_rank)?;
+    }
     report("absent", "hosts=a*3", |rank, local_rank| (rank != 2).then_some(local_rank))?;
-    report("dies", "hosts=a*3", local)
+    report("dies", "hosts=a*3", by_local_rank)
 }
 
 /// With one GPU, every rank is a node of its own, which is how NCCL lets them share it.
@@ -53,29 +65,42 @@ pub fn on_gpus() -> Result<()> {
     let spread = |rank, _| Some(rank % gpus as u32);
     let pair = if gpus > 1 { "hosts=a,a" } else { "hosts=a,b" };
     let grid = if gpus > 3 { "hosts=a,b,a,b" } else { "hosts=a,b,c,d shard=2" };
-    for settings in ["hosts=a", pair, grid] {
+    for settings in ["hosts=a", pair] {
         report("identity", settings, spread)?;
         report("values", settings, spread)?;
     }
-    report("late", pair, spread)?;
+    report("identity", grid, spread)?;
+    for scenario in ON_FOUR_RANKS {
+        report(scenario, grid, spread)?;
+    }
+    for scenario in ON_TWO_RANKS {
+        report(scenario, pair, spread)?;
+    }
     report("dies", "hosts=a,b,c", spread)
 }
 
 pub fn as_rank(scenario: &str, place: &Place) -> Result<()> {
-    let proven = OpenOptions::new()
-        .join_deadline(24 * DEADLINE)
-        .open_deadline(24 * DEADLINE)
-        .collective_deadline(12 * DEADLINE);
+    let mut proven = OpenOptions::new()
+        .join_deadline(40 * DEADLINE)
+        .open_deadline(40 * DEADLINE)
+        .collective_deadline(20 * DEADLINE);
+    // The rig moves data slowly, and `meshplan check` runs the proof there at its full size.
+    if env::var_os("RIG_FOLDER").is_some() {
+        proven = proven.proof_bytes(1 << 16);
+    }
     let unproven = proven.clone().proof_bytes(0);
     match scenario {
         "identity" => identity(place, place.open(&unproven)?),
-        "enqueue" => enqueue(place.open(&unproven)?),
         "values" => values(place.open(&proven)?),
-        "no-data" => expect(
-            place.open(&proven.proof_bytes(1 << 20)),
-            CommErrorKind::ProofFailed,
-            "expected the blocks of ranks 0,1, but saw",
-        ),
+        "features" => all_features(place, place.open(&proven)?),
+        "overlap" => {
+            let mesh = place.open(&proven.overlap(true))?;
+            features::a_gather_overtakes_an_all_reduce(&mesh, &place.store)?;
+            Ok(mesh.close()?)
+        }
+        "names" => names(place.open(&unproven)?),
+        "blocked" => blocked(place, &proven),
+        "killed" | "unreachable" => killed(place, &proven, scenario == "unreachable"),
         "absent" => in_time(|| {
             expect(
                 place.open(&unproven.join_deadline(DEADLINE)),
@@ -122,23 +147,32 @@ fn identity(place: &Place, mesh: OpenMesh<Nccl>) -> Result<()> {
     Ok(mesh.close()?)
 }
 
-/// Every collective passes NCCL's checks of its arguments. No data moves on the rig.
-fn enqueue(mesh: OpenMesh<Nccl>) -> Result<()> {
-    let (group, on) = (mesh.communicator("dp_shard")?, &mesh.stream()?);
-    let (a, b) = (&mesh.allocate::<meshplan::bf16>(8)?, &mesh.allocate(8)?);
-    let (root, peer) = (GroupRank(1), GroupRank(1 - group.index().0));
-    serial::OPS.into_iter().try_for_each(|op| group.all_reduce(a, b, op, on).map(drop))?;
-    group.all_gather(group.own_block(a)?, a, on)?;
-    group.reduce_scatter(a, group.own_block(a)?, ReduceOp::Average, &mesh.stream()?)?;
-    group.reduce(a, b, ReduceOp::Sum, root, on)?;
-    group.broadcast(a, root, on)?;
-    group.all_to_all(a, b, on)?;
-    let mut batch = mesh.batch();
-    group.send(a, peer, &mut batch)?;
-    group.receive(b, peer, &mut batch)?;
-    batch.submit(on)?;
-    group.barrier(on)?.wait()?;
-    Ok(mesh.close()?)
+fn all_features(place: &Place, mesh: OpenMesh<Nccl>) -> Result<()> {
+    let raw = Raw::on_device(None, place.device);
+    let store = &place.store;
+    features::short_lived_threads_alternate_communicators(&mesh)?;
+    features::an_owned_communicator_moves_to_another_thread(&mesh)?;
+    features::a_stream_waits_for_another(&mesh, store)?;
+    features::pooled_memory_follows_its_stream(&mesh, store)?;
+    features::a_dropped_buffer_blocks_no_later_call(&mesh, store)?;
+    // 2.19 registers only for NVLS.
+    let is_registered = features::registered_buffers_carry_collectives(&mesh)?;
+    ensure!(is_registered || mesh.nccl_version() < (2, 20, 0), "no buffer was registered");
+    cuda_features::the_per_thread_stream_orders_kernels_and_collectives(&mesh, &raw, store)?;
+    cuda_features::a_graph_is_captured_beside_a_running_collective(&mesh, &raw, store)?;
+    cuda_features::a_failed_allocation_leaves_no_error_behind(&mesh, &raw);
+    cuda_features::fp8_is_reduced_or_refused(&mesh, raw.generation(place.device))?;
+    cuda_features::a_lent_handle_outlives_a_failure(&mesh, &raw, store);
+    Ok(())
+}
+
+/// From 2.27, NCCL's log has each communicator's name.
+fn names(mesh: OpenMesh<Nccl>) -> Result<()> {
+    let has_names = mesh.nccl_version() >= (2, 27, 0);
+    mesh.close()?;
+    let log = fs::read_to_string(env::var("NCCL_DEBUG_FILE")?)?;
+    ensure!(log.contains("Comm name set to world") == has_names, "NCCL logged:\n{log}");
+    Ok(())
 }
 
 fn values(mesh: OpenMesh<Nccl>) -> Result<()> {
@@ -207,6 +241,7 @@ fn dies(place: &Place, options: &OpenOptions) -> Result<()> {
 /// A kernel that waits for a peer that never calls is ended by the watchdog.
 fn late(place: &Place, options: &OpenOptions) -> Result<()> {
     let mesh = place.open(&options.clone().collective_deadline(DEADLINE))?;
+    mesh.communicator("world")?.warm_up(4)?;
     in_time(|| {
         if place.rank == Rank(0) {
             return expect(
@@ -215,9 +250,58 @@ fn late(place: &Place, options: &OpenOptions) -> Result<()> {
                 "barrier on world",
             );
         }
-        std::thread::sleep(DEADLINE + SLACK / 2);
-        expect(mesh.health(), CommErrorKind::Timeout, "barrier on world")
+        expect(wait_for_failure(&mesh), CommErrorKind::Timeout, "barrier on world")
     })?;
     drop(mesh);
     values(place.open(options)?)
+}
+
+fn wait_for_failure(mesh: &OpenMesh<Nccl>) -> Result<(), CommError> {
+    let start = Instant::now();
+    while start.elapsed() < DEADLINE + SLACK {
+        mesh.health()?;
+        thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
+/// The first send to a peer stays inside NCCL until that peer calls too. The abort frees it, and
+/// the same thread can then use a new mesh.
+fn blocked(place: &Place, options: &OpenOptions) -> Result<()> {
+    let mesh = place.open(&options.clone().collective_deadline(DEADLINE))?;
+    let (stream, data) = (mesh.stream()?, mesh.allocate::<u8>(1)?);
+    in_time(|| {
+        let outcome = match place.rank {
+            Rank(0) => mesh.communicator("world")?.send(&data, GroupRank(1), &stream).map(drop),
+            _ => wait_for_failure(&mesh),
+        };
+        expect(outcome, CommErrorKind::Timeout, "send on world")
+    })?;
+    drop(mesh);
+    values(place.open(options)?)
+}
+
+/// Rank 1 is killed. Rank 0 then waits for it in a kernel, or else has yet to connect to it.
+fn killed(place: &Place, options: &OpenOptions, must_connect: bool) -> Result<()> {
+    let mesh = place.open(&options.clone().collective_deadline(DEADLINE))?;
+    let (world, stream) = (mesh.communicator("world")?, mesh.stream()?);
+    let data = mesh.allocate::<u8>(1)?;
+    world.barrier(&stream)?.wait()?;
+    HeadStart::for_rank_0(&place.store, "warm", &mesh).end();
+    HeadStart::begin(&place.store, "killed", place.rank == Rank(1)).end();
+    if place.rank == Rank(1) {
+        // SAFETY: it ends the process as a kill would, but with a status that counts as a pass.
+        unsafe { libc::_exit(0) };
+    }
+    thread::sleep(Duration::from_millis(200));
+
+    let start = Instant::now();
+    let work =
+        if must_connect { world.receive(&data, GroupRank(1), &stream) } else { world.barrier(&stream) };
+    let Err(error) = work.and_then(|work| work.wait()) else { bail!("a dead rank answered") };
+    let may_retry = must_connect && mesh.nccl_version() < (2, 24, 0);
+    let bound = if may_retry { RETRIES } else { DEADLINE + SLACK };
+    ensure!(start.elapsed() < bound, "{error:?} took {:?}", start.elapsed());
+    ensure!(error.ranks() == [Rank(1)], "{error:?}");
+    Ok(())
 }

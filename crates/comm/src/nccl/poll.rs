@@ -32,6 +32,12 @@ pub(super) fn poll(mut ready: impl FnMut() -> Result<bool>) -> Result<()> {
 /// The operation and axis that a [`supervised`] job has reached.
 pub(super) struct Step(Mutex<(&'static str, String)>);
 
+impl Default for Step {
+    fn default() -> Self {
+        Self(Mutex::new(("init", "world".to_owned())))
+    }
+}
+
 impl Step {
     pub fn begin(&self, operation: &'static str, axis: &str) {
         tracing::debug!(operation, axis);
@@ -52,9 +58,10 @@ pub(super) fn supervised(
     context: &Context,
     job: impl FnOnce(&Step) -> Result<()> + Send + 'static,
 ) -> Result<()> {
-    let step = Arc::new(Step(Mutex::new(("init", "world".to_owned()))));
+    let step = Arc::new(Step::default());
     let (sender, receiver) = mpsc::channel();
-    let (its_step, span) = (Arc::clone(&step), tracing::Span::current());
+    let its_step = Arc::clone(&step);
+    let span = tracing::Span::current();
     spawn("meshplan-nccl", move || _ = sender.send(span.in_scope(|| job(&its_step))))?;
     let start = Instant::now();
     while start.elapsed() < context.open_deadline && context.health.check().is_ok() {

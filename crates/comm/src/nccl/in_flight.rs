@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use super::device::{Device, DeviceMemory, Event};
+use super::{device::Device, memory::DeviceMemory, queue::Event, registration::Registrations};
 use crate::{context::Tag, error::Result, health::Position};
 
 /// With this much in flight, a submission looks for ended work itself instead of growing the lists.
@@ -14,7 +14,14 @@ pub(super) struct Entry {
     pub deadline: Duration,
 }
 
-pub(super) struct Ledger {
+/// A piece of work that launched NCCL kernels.
+#[derive(Clone, Copy)]
+pub(super) struct Launched {
+    pub work: u64,
+    pub stream_id: u64,
+}
+
+pub(super) struct InFlight {
     /// The work numbered from `retired + 1`.
     entries: VecDeque<Entry>,
     retired: u64,
@@ -22,12 +29,12 @@ pub(super) struct Ledger {
     ended: u64,
     held: VecDeque<(u64, Arc<DeviceMemory>)>,
     spare_events: Vec<Event>,
-    /// The latest work that launched NCCL kernels, and its stream's id.
-    pub latest_launch: Option<(u64, u64)>,
+    pub latest_launch: Option<Launched>,
     pub position: Position,
+    pub registrations: Registrations,
 }
 
-impl Ledger {
+impl InFlight {
     pub fn new() -> Self {
         Self {
             entries: VecDeque::with_capacity(USUAL_DEPTH),
@@ -37,6 +44,7 @@ impl Ledger {
             spare_events: Vec::with_capacity(USUAL_DEPTH),
             latest_launch: None,
             position: Position::default(),
+            registrations: Registrations::default(),
         }
     }
 
@@ -45,13 +53,19 @@ impl Ledger {
         self.retired + self.entries.len() as u64 + 1
     }
 
-    /// Makes room for the next work, and gives it an event.
+    /// Makes room for the next work, and gives it an event. `release` is as in
+    /// [`retire`](Self::retire).
     #[inline]
-    pub fn begin(&mut self, device: &Arc<Device>) -> Result<Event> {
+    pub fn begin(
+        &mut self,
+        device: &Arc<Device>,
+        release: impl FnMut(DeviceMemory),
+    ) -> Result<Event> {
         if self.entries.len() >= USUAL_DEPTH {
+            let _relaxed = device.relax_capture_mode();
             self.advance()?;
         }
-        self.retire();
+        self.retire(release);
         self.spare_events.pop().map_or_else(|| Event::create(device), Ok)
     }
 
@@ -80,7 +94,7 @@ impl Ledger {
         self.entries.iter().skip((self.ended - self.retired) as usize)
     }
 
-    /// Notes which work has ended.
+    /// Notes which work has ended. The caller has relaxed the capture mode.
     pub fn advance(&mut self) -> Result<()> {
         while let Some((_, entry)) = self.oldest_running() {
             if !entry.event.has_passed()? {
@@ -93,14 +107,18 @@ impl Ledger {
         Ok(())
     }
 
-    /// Lets go of what ended work held. The watchdog never does: freeing device memory waits for
-    /// the device, and so for the very collective that it has to abort.
+    /// Lets go of what ended work held. Memory that nothing else holds goes to `release`, which
+    /// must not free it under the lock.
     #[inline]
-    pub fn retire(&mut self) {
+    pub fn retire(&mut self, mut release: impl FnMut(DeviceMemory)) {
         while self.retired < self.ended {
             self.spare_events.extend(self.entries.pop_front().map(|entry| entry.event));
             self.retired += 1;
         }
-        while self.held.pop_front_if(|(work, _)| *work <= self.ended).is_some() {}
+        while let Some((_, memory)) = self.held.pop_front_if(|(work, _)| *work <= self.ended) {
+            if let Some(memory) = Arc::into_inner(memory) {
+                release(memory);
+            }
+        }
     }
 }
