@@ -1,10 +1,11 @@
-//! Jobs whose ranks are processes. The ignored tests need real launchers or namespaces, which
-//! `cargo xtask test-launchers` provides.
+//! Jobs whose ranks are processes. The ignored tests need real launchers, namespaces or the CPU
+//! rig, which `cargo xtask test-launchers` and `test-nccl` provide.
 #![cfg(target_os = "linux")]
 
 mod faults;
 mod mpirun;
 mod namespaces;
+mod on_rig;
 mod slurm;
 mod torchrun;
 
@@ -13,9 +14,14 @@ use serde_json::Value;
 
 const JOB_CHECK: &str = env!("CARGO_BIN_EXE_job-check");
 
-/// The command, built with MPI.
+/// The command. `test-launchers` builds it with MPI.
 fn meshplan() -> String {
-    std::env::var("MESHPLAN_COMMAND").expect("run this through `cargo xtask test-launchers`")
+    std::env::var("MESHPLAN_COMMAND").expect("run this through `cargo xtask`")
+}
+
+/// The variables of the CPU rig, which only the ranks get.
+fn rig() -> String {
+    std::env::var("RIG").expect("run this through `cargo xtask`")
 }
 
 /// The one JSON object that `check` printed, and so its rank 0 alone.

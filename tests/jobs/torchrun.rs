@@ -2,7 +2,7 @@
 
 use meshplan_tests::processes::{Ended, free_port, run_all};
 
-use crate::{JOB_CHECK, axis, codes, lines, meshplan, report};
+use crate::{JOB_CHECK, axis, codes, lines, meshplan, report, rig};
 
 /// One agent for each entry of `nodes`, which holds its variables, with two ranks each.
 fn agents(nodes: &[&str], rendezvous: &str, program: &str) -> Vec<Ended> {
@@ -86,10 +86,8 @@ fn shard_pairs() -> [String; 4] {
         .map(|(rank, group)| format!("rank {rank} ok: shards with {group} in domain None"))
 }
 
-/// `RIG` holds the variables of the CPU rig, which only the ranks get.
 fn on_rig(nodes: [&str; 2], rest: &str) -> Vec<Ended> {
-    let rig = std::env::var("RIG").expect("run this through `cargo xtask test-launchers`");
-    agents(&nodes, "static", &format!("env {rig} NCCL_SOCKET_IFNAME=lo {JOB_CHECK} rig {rest}"))
+    agents(&nodes, "static", &format!("env {} {JOB_CHECK} rig {rest}", rig()))
 }
 
 #[test]
@@ -121,7 +119,7 @@ fn different_nccl_settings_are_caught_before_nccl_starts() {
 #[test]
 #[ignore = "needs torchrun and the CPU rig"]
 fn nodes_of_one_nvlink_fabric_shard_together() {
-    let rig = std::env::var("RIG").unwrap();
+    let rig = rig();
     let program = format!("env {rig} STANDIN_CLIQUE=7 {JOB_CHECK} none 60");
     let ended = agents(&TWO_NODES, "static", &program);
     assert_eq!(

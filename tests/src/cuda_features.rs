@@ -25,9 +25,8 @@ const PER_THREAD: *mut c_void = ptr::without_provenance_mut(2);
 fn copy_on(raw: &Raw, stream: *mut c_void, from: &Buffer<Nccl, u32>, to: &Buffer<Nccl, u32>) {
     let (source, target) = (from.device_pointer().cast(), to.device_pointer().cast());
     // SAFETY: the buffers are equally long, and callers wait for the stream before they drop them.
-    let code = unsafe {
-        (raw.cuda.calls.cudaMemcpyAsync)(target, source, 4 * to.len(), 4, stream.cast())
-    };
+    let code =
+        unsafe { (raw.cuda.calls.cudaMemcpyAsync)(target, source, 4 * to.len(), 4, stream.cast()) };
     assert_eq!(code, 0);
 }
 

@@ -97,7 +97,10 @@ pub fn a_stream_waits_for_another<B: Backend>(mesh: &OpenMesh<B>, store: &dyn St
     Ok(())
 }
 
-pub fn pooled_memory_follows_its_stream<B: Backend>(mesh: &OpenMesh<B>, store: &dyn Store) -> Outcome {
+pub fn pooled_memory_follows_its_stream<B: Backend>(
+    mesh: &OpenMesh<B>,
+    store: &dyn Store,
+) -> Outcome {
     let world = mesh.communicator("world")?;
     let (home, other) = (mesh.stream()?, mesh.stream()?);
     let (sevens, kept) = (mesh.allocate::<u32>(4)?, mesh.allocate::<u32>(8)?);
@@ -119,7 +122,9 @@ pub fn pooled_memory_follows_its_stream<B: Backend>(mesh: &OpenMesh<B>, store: &
 }
 
 /// Returns whether the buffers were registered.
-pub fn registered_buffers_carry_collectives<B: Backend>(mesh: &OpenMesh<B>) -> Result<bool, CommError> {
+pub fn registered_buffers_carry_collectives<B: Backend>(
+    mesh: &OpenMesh<B>,
+) -> Result<bool, CommError> {
     let stream = mesh.stream()?;
     let mut is_registered = false;
     // The second round frees the first one's buffer, and closing frees its own.
@@ -173,7 +178,10 @@ pub fn a_dropped_buffer_blocks_no_later_call<B: Backend>(
 }
 
 /// The mesh was opened with `overlap`, on NCCL.
-pub fn a_gather_overtakes_an_all_reduce<B: Backend>(mesh: &OpenMesh<B>, store: &dyn Store) -> Outcome {
+pub fn a_gather_overtakes_an_all_reduce<B: Backend>(
+    mesh: &OpenMesh<B>,
+    store: &dyn Store,
+) -> Outcome {
     let (replicas, shards) = (mesh.communicator("dp_replicate")?, mesh.communicator("dp_shard")?);
     replicas.warm_up(4096)?;
     shards.warm_up(4096)?;

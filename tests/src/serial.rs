@@ -1,6 +1,9 @@
 //! Runs one collective on known values, and compares it with the result worked out serially.
 
-use meshplan::{Backend, CommError, CommErrorKind, Element, F8E4M3, F8E5M2, GroupRank, OpenMesh, ReduceOp, bf16, f16};
+use meshplan::{
+    Backend, CommError, CommErrorKind, Element, F8E4M3, F8E5M2, GroupRank, OpenMesh, ReduceOp,
+    bf16, f16,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Collective {

@@ -40,24 +40,26 @@ fn every_type_and_reduction<R: Rig>() {
 
 fn random_collectives_on_random_meshes<R: Rig>() {
     let sizes = (1..3u32, 1..4u32, 1..3u32, 1..3u32);
-    let fits = |&(nodes, shard, tp, _): &(u32, u32, u32, u32)| nodes * shard * tp <= R::most_ranks();
-    let plans = sizes.prop_filter("too many ranks", fits).prop_flat_map(|(nodes, shard, tp, ep)| {
-        let placement: Vec<u32> = (0..nodes * shard * tp).map(|rank| rank % nodes).collect();
-        (Just(placement).prop_shuffle(), Just(vec!["dp", "tp"]).prop_shuffle()).prop_map(
-            move |(placement, order)| {
-                let request = Request::default()
-                    .shard(shard)
-                    .tp(tp)
-                    .ep(ep.min(tp))
-                    .order(order)
-                    .communicator("dp")
-                    .communicator("edp");
-                request
-                    .resolve(&Cluster::builder().node_of_rank(placement).build().unwrap())
-                    .unwrap()
-            },
-        )
-    });
+    let fits =
+        |&(nodes, shard, tp, _): &(u32, u32, u32, u32)| nodes * shard * tp <= R::most_ranks();
+    let plans =
+        sizes.prop_filter("too many ranks", fits).prop_flat_map(|(nodes, shard, tp, ep)| {
+            let placement: Vec<u32> = (0..nodes * shard * tp).map(|rank| rank % nodes).collect();
+            (Just(placement).prop_shuffle(), Just(vec!["dp", "tp"]).prop_shuffle()).prop_map(
+                move |(placement, order)| {
+                    let request = Request::default()
+                        .shard(shard)
+                        .tp(tp)
+                        .ep(ep.min(tp))
+                        .order(order)
+                        .communicator("dp")
+                        .communicator("edp");
+                    request
+                        .resolve(&Cluster::builder().node_of_rank(placement).build().unwrap())
+                        .unwrap()
+                },
+            )
+        });
     let axes = select(vec!["world", "dp_replicate", "dp_shard", "tp", "pp", "dp", "ep", "edp"]);
     let cases = (
         axes,
@@ -78,7 +80,7 @@ fn random_collectives_on_random_meshes<R: Rig>() {
             in_place,
         });
     let config = Config {
-        cases: 24,
+        cases: R::random_meshes(24),
         max_shrink_iters: 30,
         rng_seed: RngSeed::Fixed(3),
         failure_persistence: None,

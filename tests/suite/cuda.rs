@@ -69,9 +69,11 @@ fn refusals_leave_the_mesh_and_the_runtime_clean() {
 
 #[test]
 fn overlap_lifts_the_chain_and_says_where_nccl_does_not_order() {
-    for (version, fix) in
-        [(22105, Some("use NCCL 2.31")), (23007, Some("NCCL_LAUNCH_ORDER_IMPLICIT=1")), (23102, None)]
-    {
+    for (version, fix) in [
+        (22105, Some("use NCCL 2.31")),
+        (23007, Some("NCCL_LAUNCH_ORDER_IMPLICIT=1")),
+        (23102, None),
+    ] {
         let devices = Devices::reserve(4).with_version(version);
         if fix.is_some() {
             (0..4).for_each(|rank| devices.inject(Rank(rank), "unordered"));

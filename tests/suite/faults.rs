@@ -83,13 +83,18 @@ fn dropping_an_idle_mesh_fails_nobody<R: Rig>() {
 
 /// On NCCL a small broadcast ends on its root before it arrives, and an abort would lose it.
 fn a_message_arrives_though_its_sender_drops_the_mesh<R: Rig>() {
-    let outcomes = opened(&R::new(2), &plan("hosts=a,b"), &options().collective_deadline(20 * SHORT), |mesh| {
-        let (stream, data) = (mesh.stream()?, mesh.allocate::<u32>(1)?);
-        mesh.upload(&[mesh.rank().0 + 7], &data, &stream)?;
-        thread::sleep(SHORT / 4 * mesh.rank().0);
-        mesh.communicator("world")?.broadcast(&data, GroupRank(0), &stream)?;
-        mesh.download(&data, &stream)
-    });
+    let outcomes = opened(
+        &R::new(2),
+        &plan("hosts=a,b"),
+        &options().collective_deadline(20 * SHORT),
+        |mesh| {
+            let (stream, data) = (mesh.stream()?, mesh.allocate::<u32>(1)?);
+            mesh.upload(&[mesh.rank().0 + 7], &data, &stream)?;
+            thread::sleep(SHORT / 4 * mesh.rank().0);
+            mesh.communicator("world")?.broadcast(&data, GroupRank(0), &stream)?;
+            mesh.download(&data, &stream)
+        },
+    );
     assert_eq!(outcomes, [Ok(vec![7]), Ok(vec![7])]);
 }
 

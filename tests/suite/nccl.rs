@@ -68,10 +68,11 @@ fn each_release_gets_the_config_that_it_understands() {
 #[test]
 fn a_blocking_close_that_never_ends_meets_its_deadline() {
     let devices = Devices::reserve(2).with_version(NEWEST);
-    let outcomes = opened(&devices, &plan("hosts=a,a"), &options().open_deadline(4 * SHORT), |mesh| {
-        devices.inject(mesh.rank(), "stuck-finalize");
-        mesh.close()
-    });
+    let outcomes =
+        opened(&devices, &plan("hosts=a,a"), &options().open_deadline(4 * SHORT), |mesh| {
+            devices.inject(mesh.rank(), "stuck-finalize");
+            mesh.close()
+        });
     outcomes.into_iter().for_each(|outcome| _ = failed(outcome, Timeout, "close on world"));
 }
 

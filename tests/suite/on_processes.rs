@@ -19,9 +19,13 @@ pub trait Launched: Backend {
     /// This process's place, once the back end is ready for the first test.
     fn launch() -> Launch;
     fn backend() -> Self;
+    /// How many random meshes it can open in a reasonable time.
+    const MOST_RANDOM_MESHES: u32 = u32::MAX;
 }
 
 impl Launched for Nccl {
+    const MOST_RANDOM_MESHES: u32 = 5;
+
     fn launch() -> Launch {
         Launch::from_env().unwrap()
     }
@@ -43,6 +47,10 @@ impl<B: Launched> Rig for OnProcesses<B> {
 
     fn most_ranks() -> u32 {
         B::launch().world()
+    }
+
+    fn random_meshes(wanted: u32) -> u32 {
+        wanted.min(B::MOST_RANDOM_MESHES)
     }
 
     fn backend(&self, _: Rank) -> B {

@@ -85,7 +85,8 @@ fn random_reshards_reach_their_targets<R: Rig>() {
         (order, vec(0..5usize, 3))
             .prop_map(|(order, dims)| order.into_iter().zip(dims).collect::<Choice>())
     };
-    let plans = [1..4u32, 1..4, 1..3].prop_flat_map(|sizes| {
+    let fits = |sizes: &[u32; 3]| sizes.iter().product::<u32>() <= R::most_ranks();
+    let plans = [1..4u32, 1..4, 1..3].prop_filter("too many ranks", fits).prop_flat_map(|sizes| {
         Just((0..sizes.iter().product()).map(Rank).collect::<Vec<_>>()).prop_shuffle().prop_map(
             move |ranks| {
                 let cluster =
@@ -101,7 +102,7 @@ fn random_reshards_reach_their_targets<R: Rig>() {
     // Sizes this small leave many shards uneven or empty.
     let cases = vec((vec(0..8usize, 0..4), choices(), choices()), 24);
     let config = Config {
-        cases: 16,
+        cases: R::random_meshes(16),
         max_shrink_iters: 30,
         rng_seed: RngSeed::Fixed(4),
         failure_persistence: None,

@@ -3,8 +3,7 @@
 use std::{panic, thread, time::Duration};
 
 use meshplan::{
-    Backend, CommError, MemoryStore, Nccl, OpenMesh, OpenOptions, Plan, Rank, Store,
-    Threads,
+    Backend, CommError, MemoryStore, Nccl, OpenMesh, OpenOptions, Plan, Rank, Store, Threads,
 };
 use meshplan_tests::double::Devices;
 pub use meshplan_tests::features::failed;
@@ -44,6 +43,11 @@ pub trait Rig: Sync + Sized {
     /// The largest world that it can run.
     fn most_ranks() -> u32 {
         u32::MAX
+    }
+
+    /// How many random meshes a test opens, of the `wanted` number.
+    fn random_meshes(wanted: u32) -> u32 {
+        wanted
     }
 
     /// A new, empty store. Call it outside the ranks.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde_json::Value;
 
-use crate::{nccl, shell, tools};
+use crate::{rig::Rig, shell, tools, wheels};
 
 /// The largest world in `tests/suite`.
 const SUITE_RANKS: usize = 18;
@@ -54,7 +54,10 @@ pub fn run(parts: &[Part]) -> Result<bool> {
             mpi_suite(start("mpirun".as_ref()), &built.suite)?;
             continue;
         }
-        let variables = prepare(part)?;
+        let mut variables = prepare(part)?;
+        let rig =
+            (part == Part::Torchrun).then(|| Rig::new(wheels::NEWEST_NCCL, "dev")).transpose()?;
+        variables.extend(rig.as_ref().map(|rig| ("RIG", rig.assignments())));
         let name = part.to_possible_value().context("every part has a name")?;
         for tests in [&built.jobs, &built.command] {
             shell::run(start(tests).envs(variables.clone()).args([
@@ -88,12 +91,7 @@ fn prepare(part: Part) -> Result<Vec<(&'static str, String)>> {
     }
     let torchrun = tools::torchrun()?;
     let path = format!("{}:{}", env::var("PATH")?, torchrun.with_file_name("").display());
-    // The first with `ncclCommInitRankScalable` among those that `test-nccl` uses.
-    let rig = nccl::on_rig("".as_ref(), "2.26.2")?;
-    let rig = rig
-        .get_envs()
-        .map(|(name, value)| format!("{}={}", name.display(), value.unwrap_or_default().display()));
-    Ok(vec![("PATH", path), ("RIG", rig.collect::<Vec<_>>().join(" "))])
+    Ok(vec![("PATH", path)])
 }
 
 /// Each rank leaves its exit status in a file, because Open MPI 4's mpirun sometimes hangs once its
@@ -155,6 +153,10 @@ pub fn build_tests<const N: usize>(selection: &str, names: [&str; N]) -> Result<
     let mut programs = names.map(PathBuf::from);
     for (name, program) in names.into_iter().zip(&mut programs) {
         let of_target = messages.iter().filter(|message| message["target"]["name"] == name);
+        // A program's own unit tests have its name too.
+        let of_target = of_target.filter(|message| {
+            message["target"]["kind"][0] == "test" || message["profile"]["test"] == false
+        });
         let mut built = of_target.filter_map(|message| message["executable"].as_str());
         *program = built.next().with_context(|| format!("cargo built no {name}"))?.into();
     }

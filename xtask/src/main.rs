@@ -11,6 +11,7 @@ mod json_lines;
 mod launchers;
 mod nccl;
 mod pages;
+mod rig;
 mod shell;
 mod tools;
 mod wheels;
@@ -29,12 +30,14 @@ enum Task {
     Accuracy(accuracy::Args),
     /// Measure speed and memory against the targets
     Bench { suite: bench::Suite },
-    /// Test the real NCCL's host side on the CPU (needs pip, cc and x86-64 Linux)
+    /// Test the real NCCL on the CPU rig (needs pip, cc and x86-64 Linux)
     TestNccl {
         /// Versions of the wheel nvidia-nccl-cu12
-        #[arg(default_values = [wheels::OLDEST_NCCL, "2.26.2", wheels::NEWEST_NCCL])]
+        #[arg(default_values = wheels::EVERY_NCCL)]
         versions: Vec<String>,
     },
+    /// Run a program on the CPU rig, once for each rank
+    OnRig(rig::Args),
     /// Test under real launchers, installing those that are missing (Linux)
     TestLaunchers {
         /// What to run; all by default
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Task::Accuracy(args) => accuracy::run(&args),
         Task::Bench { suite } => bench::run(suite),
         Task::TestNccl { versions } => nccl::test_on_cpu(&versions),
+        Task::OnRig(args) => rig::run(&args),
         Task::TestLaunchers { parts } => launchers::run(&parts),
         Task::TestExports(args) => exports::run(&args),
         Task::TestPages(args) => pages::run(&args),

@@ -1,7 +1,7 @@
 //! Running other programs from the workspace.
 
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -15,6 +15,19 @@ pub fn root() -> PathBuf {
 pub fn target() -> PathBuf {
     env::var_os("CARGO_TARGET_DIR")
         .map_or_else(|| root().join("target"), |folder| root().join(folder))
+}
+
+/// Where Cargo puts the file `name` under a `profile`.
+pub fn built(profile: &str, name: &str) -> PathBuf {
+    target().join(if profile == "dev" { "debug" } else { profile }).join(name)
+}
+
+/// Gives `file` each of these `names` in `folder`.
+pub fn link(file: &Path, folder: &Path, names: &[&str]) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    names
+        .iter()
+        .try_for_each(|name| run(Command::new("ln").arg("-sf").arg(file).arg(folder.join(name))))
 }
 
 /// Cargo with `args`, which are split at spaces.

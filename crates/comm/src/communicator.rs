@@ -295,7 +295,10 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
         let mut tag = Tag { route: self.route, kind };
         let is_coarse = T::DTYPE.is_fp8() && kind.op() == Some(ReduceOp::Average);
         let checked = require(!is_coarse, || {
-            format!("NCCL would round the divisor of an average to {}; sum, and scale it yourself", T::DTYPE)
+            format!(
+                "NCCL would round the divisor of an average to {}; sum, and scale it yourself",
+                T::DTYPE
+            )
         });
         let [input, output] =
             checked.and(regions).map_err(|error| self.mesh.shared.context.name(tag, error))?;

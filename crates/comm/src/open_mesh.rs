@@ -12,8 +12,8 @@ use std::{
 use mesh::{Axis, Finding, Plan, Rank, text};
 
 use crate::{
-    Backend, Batch, CommError, Communicator, Destination, Element, GradientReducer, Proof,
-    Slice, Stream, Work,
+    Backend, Batch, CommError, Communicator, Destination, Element, GradientReducer, Proof, Slice,
+    Stream, Work,
     backend::{Engine, Memory},
     call::{Call, Region, leading},
     context::{Context, find_route},

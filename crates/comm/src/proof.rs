@@ -84,47 +84,45 @@ struct Trial<'a, B: Backend> {
     buffer: Buffer<B, u32>,
 }
 
-/// Element `at` of the block that belongs to `rank`. It is never 0 at the start, where untouched
-/// memory is.
-fn pattern(rank: u32, at: usize) -> u32 {
-    (rank + 1).wrapping_add((at as u32).wrapping_mul(0x9e37_79b1))
+/// The block that belongs to `rank`, with `added` on each element. Without that it never starts
+/// with 0, as untouched memory does.
+fn pattern(rank: u32, added: u32, len: usize) -> Vec<u32> {
+    let mut block = vec![0; len];
+    let mut next = (rank + 1).wrapping_add(added);
+    for element in &mut block {
+        *element = next;
+        next = next.wrapping_add(0x9e37_79b1);
+    }
+    block
 }
 
 impl<B: Backend> Trial<'_, B> {
-    fn block_of(&self, rank: u32) -> impl Iterator<Item = u32> {
-        (0..self.block).map(move |at| pattern(rank, at))
+    /// The rank whose pattern `block` is, with `added` on each element.
+    fn owner_of(block: &[u32], added: u32) -> Option<u32> {
+        let rank = block[0].wrapping_sub(added).checked_sub(1)?;
+        (rank < mesh::MAX_RANKS && pattern(rank, added, block.len()) == block).then_some(rank)
     }
 
     fn gather(&self) -> Result<()> {
         let own = self.group.own_block(&self.buffer)?;
-        self.mesh.upload(
-            &self.block_of(self.mesh.rank().0).collect::<Vec<_>>(),
-            own,
-            self.stream,
-        )?;
+        self.mesh.upload(&pattern(self.mesh.rank().0, 0, self.block), own, self.stream)?;
         self.group.all_gather(own, &self.buffer, self.stream)?;
         let gathered = self.mesh.download(&self.buffer, self.stream)?;
-        let owner = |block: &[u32]| {
-            block[0].checked_sub(1).filter(|&rank| {
-                rank < mesh::MAX_RANKS && self.block_of(rank).eq(block.iter().copied())
-            })
-        };
-        self.judge(gathered.chunks(self.block).map(owner).collect())
+        self.judge(gathered.chunks(self.block).map(|block| Self::owner_of(block, 0)).collect())
     }
 
     /// The first member sends every block its pattern, and each other one adds its own rank.
     fn scatter(&self) -> Result<()> {
         let values: Vec<u32> = match self.group.index().0 {
-            0 => self.members.iter().flat_map(|&rank| self.block_of(rank)).collect(),
+            0 => Vec::from_iter(self.members.iter().map(|&rank| pattern(rank, 0, self.block)))
+                .concat(),
             _ => vec![self.mesh.rank().0 + 1; self.buffer.len()],
         };
         self.mesh.upload(&values, &self.buffer, self.stream)?;
         let own = self.group.own_block(&self.buffer)?;
         self.group.reduce_scatter(&self.buffer, own, ReduceOp::Sum, self.stream)?;
         let added = self.members[1..].iter().fold(0_u32, |sum, rank| sum.wrapping_add(rank + 1));
-        let received = self.mesh.download(own, self.stream)?;
-        let received = || received.iter().map(|value| value.wrapping_sub(added));
-        let owner = self.members.iter().find(|&&rank| self.block_of(rank).eq(received()));
+        let owner = Self::owner_of(&self.mesh.download(own, self.stream)?, added);
 
         // Each member saw one block. A small all-gather, proven by now, shows all the whole order.
         let owners = self.buffer.slice(..self.members.len());

@@ -90,7 +90,8 @@ unsafe fn common_fabric(nvml: &Library) -> Option<Fabric> {
             }
             let mut platform =
                 PlatformInfo { version: PLATFORM_INFO_VERSION, ..PlatformInfo::default() };
-            let has_rack = get_platform.as_ref().is_some_and(|get| get(device, &raw mut platform) == 0);
+            let has_rack =
+                get_platform.as_ref().is_some_and(|get| get(device, &raw mut platform) == 0);
             let rack = has_rack.then_some(platform.rack);
             Some(Fabric { cluster: info.cluster, clique: info.clique, rack })
         });

@@ -19,7 +19,8 @@ pub(crate) const CODE: &str = "nvls-rank-order";
 /// From 2.24, `NCCL_ALGO` can name collectives, which leaves NVLS to all-reduce. An older release
 /// does not understand that form.
 pub(crate) fn fix(settings: &Settings) -> String {
-    let narrow = "NCCL_ALGO=\"allgather:^NVLS;reducescatter:^NVLS\", which keeps NVLS for all-reduce";
+    let narrow =
+        "NCCL_ALGO=\"allgather:^NVLS;reducescatter:^NVLS\", which keeps NVLS for all-reduce";
     let setting = match settings.nccl {
         Some(version) if version.since(24) => narrow.to_owned(),
         Some(_) => "NCCL_ALGO=^NVLS".to_owned(),
@@ -53,9 +54,12 @@ pub fn nvls_rank_order(
 ) -> Option<Finding> {
     Some(match all_gather_order(settings, devices, topology)? {
         (found, None) => found,
-        (found, Some(at)) => {
-            Finding::new(found.severity(), CODE, format!("{} [{at}]", found.message()), fix(settings))
-        }
+        (found, Some(at)) => Finding::new(
+            found.severity(),
+            CODE,
+            format!("{} [{at}]", found.message()),
+            fix(settings),
+        ),
     })
 }
 

@@ -123,7 +123,8 @@ fn issue<F>(made: Call, _pass_on: impl FnOnce(F) -> i32) -> i32 {
             || send.end <= receive.start
             || receive.end <= send.start;
         require(apart || in_place, "the buffers overlap, but not as in place")?;
-        let op = Op { id: world.new_id(), comm, clique, rank, size, kind, dtype, bytes, send, receive };
+        let op =
+            Op { id: world.new_id(), comm, clique, rank, size, kind, dtype, bytes, send, receive };
         GROUP.with_borrow_mut(|group| group.ops.push((made.stream, op)));
         // Up to 2.23, a call outside a group hides that its launch is still in progress.
         flush(world).map(|_| OK)

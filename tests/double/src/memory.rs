@@ -75,7 +75,9 @@ impl World {
 
     fn is_device_idle(&mut self) -> bool {
         self.run_kernels();
-        self.streams.values().all(|stream| stream.device != CURRENT.get() || stream.items.is_empty())
+        self.streams
+            .values()
+            .all(|stream| stream.device != CURRENT.get() || stream.items.is_empty())
     }
 }
 

@@ -106,7 +106,8 @@ extern "C" fn ncclCommSplit(
     config: *mut c_void,
 ) -> i32 {
     let known = COMMUNICATORS.lock().unwrap().get(&parent).cloned();
-    let id = known.map(|known| hash((known.id, known.splits.fetch_add(1, Ordering::Relaxed), colour)));
+    let id =
+        known.map(|known| hash((known.id, known.splits.fetch_add(1, Ordering::Relaxed), colour)));
     let code = real!(ncclCommSplit(
         parent => usize, colour => i32, key => i32, out => usize, config => *mut c_void
     ));

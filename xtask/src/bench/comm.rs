@@ -5,13 +5,14 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::{Row, time};
-use crate::{nccl, shell, tools, wheels::NEWEST_NCCL};
+use crate::{nccl, rig::Rig, shell, tools, wheels::NEWEST_NCCL};
 
 pub(super) fn rows() -> Result<Vec<Row>> {
     let check = nccl::build("release", None)?;
-    let mut printed = shell::read(nccl::on_rig(&check, NEWEST_NCCL)?.arg("bench-open"))?;
-    for part in ["bench-proof", "bench-call"] {
-        printed += &shell::read(Command::new(&check).arg(part))?;
+    let rig = Rig::new(NEWEST_NCCL, "release")?;
+    let mut printed = shell::read(Command::new(&check).arg("bench-proof"))?;
+    for part in ["bench-open", "bench-call"] {
+        printed += &shell::read(rig.bare_command(&check).arg(part))?;
     }
     printed += &host_figures()?;
     let figure = |name: &str| super::figure_in(&printed, name);
@@ -22,8 +23,9 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         met: true,
     };
     let (ours, raw, allocations) = (figure("split")?, figure("raw")?, figure("allocations")?);
+    let (wrapped, bare) = (figure("wrapped")?, figure("bare")?);
     let mut rows = vec![
-        shown("raw init and two splits, 2 × 2 on the CPU rig", raw),
+        shown("raw init and three splits, 2 × 2 on the CPU rig", raw),
         Row {
             target: format!("at most 1.05 × raw; it is {:.3} ×", ours / raw),
             ..Row::under("the same through meshplan", ours, 1.05 * raw)
@@ -31,8 +33,11 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         shown("agreeing, through a folder", figure("agree")?),
         shown("proving 2 × 2 on threads, 256 KiB", figure("proof_small")?),
         shown("proving 2 × 2 on threads, 32 MiB", figure("proof_large")?),
-        shown("the CUDA and NCCL calls of one all-reduce, hollow", figure("bare")?),
-        Row::under("what the wrapper adds to them", figure("wrapped")? - figure("bare")?, 200.0),
+        shown("a raw blocking all-reduce and its event, on the rig", bare),
+        Row {
+            target: format!("at most 1.15 × raw; it is {:.3} ×", wrapped / bare),
+            ..Row::under("the same through meshplan", wrapped, 1.15 * bare)
+        },
         Row {
             what: "  its allocations".to_owned(),
             measured: allocations.to_string(),

@@ -7,7 +7,12 @@ use super::{
     storage::Storage,
     sync::{RwLock, held},
 };
-use crate::{CommError, backend::{Addressed, Owner}, call::Region, error::Result};
+use crate::{
+    CommError,
+    backend::{Addressed, Owner},
+    call::Region,
+    error::Result,
+};
 
 /// The bytes handled under one lock: few enough to stay in cache, and to let other ranks in.
 pub(crate) const STEP: usize = 64 << 10;
@@ -101,7 +106,9 @@ impl Span {
         if Arc::ptr_eq(&self.memory, &source.memory) {
             let end = self.start.max(source.start) + self.len;
             let mut storage = held(self.memory.storage.write());
-            return storage.bytes_mut(0..end).copy_within(source.within_memory(0..self.len), self.start);
+            return storage
+                .bytes_mut(0..end)
+                .copy_within(source.within_memory(0..self.len), self.start);
         }
         // Two locks are always taken in one order, so that opposite copies cannot deadlock.
         let source_first = Arc::as_ptr(&source.memory) < Arc::as_ptr(&self.memory);

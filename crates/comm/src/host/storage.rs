@@ -10,7 +10,11 @@ pub(super) struct Storage(Bytes);
 enum Bytes {
     /// In words, so that every element type is aligned.
     Own(Vec<u64>),
-    Borrowed { start: NonNull<u8>, len: usize, _owner: Owner },
+    Borrowed {
+        start: NonNull<u8>,
+        len: usize,
+        _owner: Owner,
+    },
 }
 
 // SAFETY: borrowed bytes are plain data that only this value reaches while it is in use.

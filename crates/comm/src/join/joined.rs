@@ -168,7 +168,8 @@ impl Joined {
         if let Some(version) = nccl {
             settings = settings.nccl(version);
         }
-        let this_machine = topology.is_none().then(|| Evidence::this_machine().topology()).flatten();
+        let this_machine =
+            topology.is_none().then(|| Evidence::this_machine().topology()).flatten();
         let topology = topology.or(this_machine.as_ref());
         orders.iter().find_map(|(node, devices)| {
             let found = nvls_rank_order(&settings, devices, topology)?;

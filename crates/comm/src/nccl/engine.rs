@@ -57,7 +57,10 @@ impl NcclEngine {
     }
 
     /// Polls `ready` on the work in flight. The watchdog holds the deadline.
-    pub(super) fn wait_until(&self, mut ready: impl FnMut(&InFlight) -> Result<bool>) -> Result<()> {
+    pub(super) fn wait_until(
+        &self,
+        mut ready: impl FnMut(&InFlight) -> Result<bool>,
+    ) -> Result<()> {
         // A caller that has waited may count on having its own memory back, so owners are dropped
         // here, outside the lock, and not on the release thread.
         let mut borrowed = Vec::new();

@@ -27,7 +27,10 @@ pub(super) enum Origin {
     Nccl(Arc<Library>),
     /// `cudaMallocAsync`. It exists once `stream` has reached `ready`, and is freed in that
     /// stream's order.
-    Pool { stream: Arc<CudaStream>, ready: Event },
+    Pool {
+        stream: Arc<CudaStream>,
+        ready: Event,
+    },
     Borrowed(#[allow(dead_code, reason = "without cudarc it is only dropped")] Owner),
 }
 

@@ -77,7 +77,8 @@ impl Nccl {
     /// # Errors
     /// Why a mesh could not open on this back end.
     pub fn probe(&self) -> Result<(u32, u32, u32)> {
-        let nccl_sys::Version(major, minor, patch) = self.load(&Settings::of_this_process())?.0.version();
+        let nccl_sys::Version(major, minor, patch) =
+            self.load(&Settings::of_this_process())?.0.version();
         Ok((major, minor, patch))
     }
 

@@ -130,15 +130,17 @@ impl Handles {
             (1, _) => {
                 // SAFETY: NCCL copies the id. The slot and the config outlive the operation, which
                 // is polled or aborted before `open_one` returns.
-                let code =
-                    unsafe { self.library.ncclCommInitRankConfig(slot, world, ids[0], rank, config) };
+                let code = unsafe {
+                    self.library.ncclCommInitRankConfig(slot, world, ids[0], rank, config)
+                };
                 ("ncclCommInitRankConfig", code)
             }
             (roots @ 2.., Some(calls)) => {
                 let (roots, ids) = (roots as c_int, ids.as_mut_ptr());
                 // SAFETY: as above.
-                let code =
-                    unsafe { calls.ncclCommInitRankScalable(slot, world, rank, roots, ids, config) };
+                let code = unsafe {
+                    calls.ncclCommInitRankScalable(slot, world, rank, roots, ids, config)
+                };
                 ("ncclCommInitRankScalable", code)
             }
             _ => return Err(CommError::new(CommErrorKind::Store, "rank 0 sent no usable NCCL id")),

@@ -204,7 +204,12 @@ impl CudaStream {
 
     /// # Safety
     /// Both ranges are valid for `bytes` until this returns.
-    pub unsafe fn copy_now(&self, to: *mut c_void, from: *const c_void, bytes: usize) -> Result<()> {
+    pub unsafe fn copy_now(
+        &self,
+        to: *mut c_void,
+        from: *const c_void,
+        bytes: usize,
+    ) -> Result<()> {
         // SAFETY: the copy has ended, or the device has failed for good, when `block` returns.
         unsafe { self.copy(to, from, bytes) }.and_then(|()| self.block())
     }
@@ -233,8 +238,9 @@ impl Event {
     pub fn create(device: &Arc<Device>) -> Result<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: it writes one handle.
-        let code =
-            unsafe { (device.calls().cudaEventCreateWithFlags)(&raw mut raw, EVENT_DISABLE_TIMING) };
+        let code = unsafe {
+            (device.calls().cudaEventCreateWithFlags)(&raw mut raw, EVENT_DISABLE_TIMING)
+        };
         device.check("cudaEventCreateWithFlags", code)?;
         Ok(Self { device: Arc::clone(device), raw })
     }

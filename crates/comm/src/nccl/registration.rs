@@ -39,8 +39,9 @@ impl Registrations {
         let mut handle = ptr::null_mut();
         // SAFETY: the communicator is live, the bytes are kept until they are deregistered, and
         // this writes one pointer.
-        let code =
-            unsafe { calls.ncclCommRegister(handles.get(at)?, memory.pointer, bytes, &raw mut handle) };
+        let code = unsafe {
+            calls.ncclCommRegister(handles.get(at)?, memory.pointer, bytes, &raw mut handle)
+        };
         handles.library.check("ncclCommRegister", code).map_err(refused)?;
         // NCCL gives no handle where registering is switched off, or would gain nothing.
         if handle.is_null() {

@@ -107,7 +107,11 @@ fn end(state: &State) {
     state.ended.changed.notify_all();
     // This thread's share of the state keeps buffers alive until their kernels have really left.
     let _ = poll(|| {
-        Ok(state.in_flight.lock().all_running().all(|entry| entry.event.has_passed().unwrap_or(true)))
+        Ok(state
+            .in_flight
+            .lock()
+            .all_running()
+            .all(|entry| entry.event.has_passed().unwrap_or(true)))
     });
 }
 

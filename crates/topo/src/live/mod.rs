@@ -44,11 +44,7 @@ impl Evidence {
         Self::machine(root, &Vec::from_iter((0..).zip(bus_ids).map(gpu)), settings)
     }
 
-    fn machine(
-        root: &Path,
-        gpus: &[DriverGpu],
-        mut settings: Settings,
-    ) -> Self {
+    fn machine(root: &Path, gpus: &[DriverGpu], mut settings: Settings) -> Self {
         let at = Source::new("this machine");
         let mut evidence = Self::default();
         evidence.topologies.extend(sysfs::read(root, gpus, &at));

@@ -18,7 +18,11 @@ fn a_rotated_order_is_an_error_that_gives_the_order_and_the_workaround() {
         &diagnosis,
         Error,
         "nvls-rank-order",
-        &["the order 0,7,1,2,3,4,5,6", r#"NCCL_ALGO="allgather:^NVLS;reducescatter:^NVLS""#, "[a:5]"],
+        &[
+            "the order 0,7,1,2,3,4,5,6",
+            r#"NCCL_ALGO="allgather:^NVLS;reducescatter:^NVLS""#,
+            "[a:5]",
+        ],
     );
     let before_2_24 = nvls_rank_order(&settings("2.23.4"), &ROTATED, None).unwrap();
     assert!(before_2_24.fix().starts_with("set NCCL_ALGO=^NVLS;"), "{before_2_24:?}");

@@ -11,7 +11,7 @@ use std::{
 };
 
 use meshplan::{
-    Backend, CommError, Joined, Nccl, OpenOptions, Plan, ReduceOp, Rendezvous, Request,
+    Backend, CommError, Joined, Nccl, OpenMesh, OpenOptions, Plan, ReduceOp, Rendezvous, Request,
 };
 use tracing::{Id, Subscriber, span::Attributes};
 use tracing_subscriber::{Layer, layer::Context, prelude::*};
@@ -42,6 +42,9 @@ impl<S: Subscriber> Layer<S> for Trap {
 /// how long its last step took until all was dropped.
 fn main() -> ExitCode {
     let args: Vec<String> = env::args().skip(1).collect();
+    if args.first().is_some_and(|first| first == "findings") {
+        return print_findings(args.get(1));
+    }
     let [backend, seconds, trap @ ..] = &args[..] else { return bench::run(&args) };
     let (rank, deadline) = (
         meshplan::Launch::from_env().unwrap().rank(),
@@ -61,6 +64,22 @@ fn main() -> ExitCode {
     ExitCode::from(u8::from(outcome.is_err()))
 }
 
+/// `job-check findings [DEVICE,…]` joins on NCCL, on the launcher's device or on its entry in the
+/// list. It prints NCCL's minor version, and then the mesh's findings.
+fn print_findings(devices: Option<&String>) -> ExitCode {
+    let rank = meshplan::Launch::from_env().unwrap().rank().0 as usize;
+    let chosen = devices.map(|list| list.split(',').nth(rank).unwrap().parse().unwrap());
+    let backend = chosen.map_or_else(Nccl::new, Nccl::on_device);
+    let options = OpenOptions::new().proof_bytes(4096);
+    let mesh = OpenMesh::join(backend, &Request::default(), &options).unwrap();
+    println!("{}", mesh.nccl_version().1);
+    for finding in mesh.findings() {
+        println!("{}: {}\n  {}", finding.code(), finding.message(), finding.fix());
+    }
+    mesh.close().unwrap();
+    ExitCode::SUCCESS
+}
+
 fn run(backend: &str, deadline: Duration) -> Result<String, CommError> {
     let job = Rendezvous::from_env()?.join(deadline)?;
     let plan =
@@ -72,10 +91,8 @@ fn run(backend: &str, deadline: Duration) -> Result<String, CommError> {
     match backend {
         #[cfg(feature = "mpi")]
         "mpi" => train(&job, meshplan::Mpi::new(), &plan, &options)?,
-        // On the CPU rig no data moves. Two ranks to a root make four start the scalable way.
-        "rig" => {
-            job.open(Nccl::new().ranks_per_root(2), &plan, &options.proof_bytes(0))?.close()?
-        }
+        // Two ranks to a root make four start the scalable way.
+        "rig" => train(&job, Nccl::new().ranks_per_root(2), &plan, &options.proof_bytes(4096))?,
         "nccl" => train(&job, Nccl::new(), &plan, &options)?,
         "none" => {
             job.agree(&plan)?;

@@ -138,7 +138,8 @@ pub fn call(place: &Place) -> Result<()> {
     // SAFETY: it writes one handle.
     ensure!(unsafe { (cuda.cudaEventCreateWithFlags)(&raw mut event, 2) } == 0);
 
-    let ours = || drop(black_box(world.all_reduce(&input, &output, ReduceOp::Sum, &stream).unwrap()));
+    let ours =
+        || drop(black_box(world.all_reduce(&input, &output, ReduceOp::Sum, &stream).unwrap()));
     let (from, to) = (input.device_pointer().cast(), output.device_pointer().cast());
     let raw_stream = stream.raw().cast();
     let direct = || {

@@ -13,6 +13,9 @@ use meshplan_tests::plan;
 
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// A scenario with this ending has non-blocking communicators on every release.
+pub const POLLED: &str = "-polled";
+
 /// One rank's part in a scenario.
 pub struct Place {
     pub plan: Plan,
@@ -68,6 +71,9 @@ pub fn launch(
             command
                 .env("NCCL_HOSTID", plan.cluster().host(node).context("the plan needs hosts")?)
                 .env("NCCL_SOCKET_IFNAME", "lo");
+            if scenario.ends_with(POLLED) {
+                command.env("NCCL_COMM_BLOCKING", "0");
+            }
             if scenario == "names" {
                 command.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", "ENV");
                 command.env("NCCL_DEBUG_FILE", folder.path().join(format!("log-{rank}")));

@@ -8,8 +8,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use meshplan::{
-    CommError, CommErrorKind, FolderStore, GroupRank, Nccl, OpenMesh, OpenOptions, Rank,
-    Store,
+    CommError, CommErrorKind, FolderStore, GroupRank, Nccl, OpenMesh, OpenOptions, Rank, Store,
 };
 use meshplan_tests::{
     cuda_features,
@@ -18,16 +17,18 @@ use meshplan_tests::{
     serial,
 };
 
-use crate::ranks::{Place, by_local_rank, launch};
+use crate::ranks::{POLLED, Place, by_local_rank, launch};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// What a failure may take beyond its deadline: the bound on an abort, and a busy machine.
 const SLACK: Duration = Duration::from_secs(4);
-/// Before 2.24, NCCL retries a dead peer's address for 20 s, and no abort interrupts that.
-const RETRIES: Duration = Duration::from_secs(30);
+/// Before 2.24, NCCL retries a dead peer's address 20,000 times, and no abort interrupts that. It
+/// takes 20 s on an idle machine.
+const RETRIES: Duration = Duration::from_secs(120);
 
-const ON_FOUR_RANKS: [&str; 3] = ["values", "features", "overlap"];
-const ON_TWO_RANKS: [&str; 5] = ["names", "late", "blocked", "killed", "unreachable"];
+const ON_FOUR_RANKS: [&str; 4] = ["values", "features", "features-polled", "overlap"];
+const ON_TWO_RANKS: [&str; 6] =
+    ["names", "late", "blocked", "blocked-polled", "killed", "unreachable"];
 
 pub fn report(
     scenario: &str,
@@ -36,7 +37,7 @@ pub fn report(
 ) -> Result<()> {
     let start = Instant::now();
     launch(scenario, settings, device)?;
-    println!("ok  {scenario:<10} {settings} ({:.1} s)", start.elapsed().as_secs_f64());
+    println!("ok  {scenario:<15} {settings} ({:.1} s)", start.elapsed().as_secs_f64());
     Ok(())
 }
 
@@ -89,7 +90,7 @@ pub fn as_rank(scenario: &str, place: &Place) -> Result<()> {
         proven = proven.proof_bytes(1 << 16);
     }
     let unproven = proven.clone().proof_bytes(0);
-    match scenario {
+    match scenario.trim_end_matches(POLLED) {
         "identity" => identity(place, place.open(&unproven)?),
         "values" => values(place.open(&proven)?),
         "features" => all_features(place, place.open(&proven)?),
@@ -296,8 +297,11 @@ fn killed(place: &Place, options: &OpenOptions, must_connect: bool) -> Result<()
     thread::sleep(Duration::from_millis(200));
 
     let start = Instant::now();
-    let work =
-        if must_connect { world.receive(&data, GroupRank(1), &stream) } else { world.barrier(&stream) };
+    let work = if must_connect {
+        world.receive(&data, GroupRank(1), &stream)
+    } else {
+        world.barrier(&stream)
+    };
     let Err(error) = work.and_then(|work| work.wait()) else { bail!("a dead rank answered") };
     let may_retry = must_connect && mesh.nccl_version() < (2, 24, 0);
     let bound = if may_retry { RETRIES } else { DEADLINE + SLACK };
