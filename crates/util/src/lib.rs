@@ -1,0 +1,20 @@
+//! Text and file plumbing that meshplan's crates share. It is no public interface: programs should
+//! use the `meshplan` crate, which re-exports [`Message`] and [`Setting`].
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`message!`] | Builds a message whose settings stay data |
+//! | [`text`] | Formats counts, lists, amounts and foreign text for messages |
+//! | [`parse`] | Reads values as people type them |
+//! | `file` (feature `file`) | Decodes text, and replaces files safely |
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "file")]
+pub mod file;
+mod message;
+pub mod parse;
+mod setting;
+pub mod text;
+
+pub use message::{Message, MessageWriter};
+pub use setting::{Setting, key, setting};
