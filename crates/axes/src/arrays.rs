@@ -7,7 +7,8 @@ use ndarray::{
 
 use crate::{AxesError, Shard, Sharding};
 
-fn along(shard: &Shard, dim: AxisDescription) -> Slice {
+/// The indices of `shard` on one dim.
+fn slice_of(shard: &Shard, dim: AxisDescription) -> Slice {
     let start = shard.offset()[dim.axis.index()];
     Slice::from(start..start + shard.shape()[dim.axis.index()])
 }
@@ -51,7 +52,7 @@ impl Sharding {
         rank: Rank,
     ) -> Result<ArrayView<'a, T, D>, AxesError> {
         let shard = self.shard_of(whole.shape(), rank)?;
-        Ok(whole.slice_each_axis(|dim| along(&shard, dim)))
+        Ok(whole.slice_each_axis(|dim| slice_of(&shard, dim)))
     }
 
     /// [`view`](Self::view), for writing.
@@ -64,7 +65,7 @@ impl Sharding {
         rank: Rank,
     ) -> Result<ArrayViewMut<'a, T, D>, AxesError> {
         let shard = self.shard_of(whole.shape(), rank)?;
-        Ok(whole.slice_each_axis_mut(|dim| along(&shard, dim)))
+        Ok(whole.slice_each_axis_mut(|dim| slice_of(&shard, dim)))
     }
 
     /// The whole tensor, from the shards of every rank, or of the [owners](Self::owner) alone, in mesh
@@ -79,7 +80,8 @@ impl Sharding {
         if let Some(axis) = self.spec().partial_axes().find(|axis| axis.size() > 1) {
             return Err(AxesError::StillPartial { axis: axis.name().to_owned() });
         }
-        let (mesh, shards) = (self.spec().mesh(), Vec::from_iter(shards));
+        let mesh = self.spec().mesh();
+        let shards = Vec::from_iter(shards);
         let owners: Vec<Rank> = mesh.ranks().filter(|&rank| self.owner(rank) == Ok(rank)).collect();
         let holders = match shards.len() {
             given if given == mesh.size() as usize => mesh.ranks().collect(),
@@ -92,10 +94,9 @@ impl Sharding {
                 });
             }
         };
-        holders
-            .iter()
-            .zip(&shards)
-            .try_for_each(|(&rank, shard)| self.check_local(shard.shape(), rank))?;
+        for (&rank, shard) in holders.iter().zip(&shards) {
+            self.check_local(shard.shape(), rank)?;
+        }
         let mut whole = ArrayD::default(IxDyn(self.shape()));
         for (rank, shard) in holders.into_iter().zip(shards) {
             if self.owner(rank)? == rank {
@@ -109,7 +110,6 @@ impl Sharding {
     ///
     /// # Errors
     /// It cannot, or the rank is not in the mesh.
-    #[doc(hidden)]
     pub fn check_local(&self, shape: &[usize], rank: Rank) -> Result<(), AxesError> {
         check_shape(|| format!("the shard of rank {rank}"), shape, self.shard(rank)?.shape())
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mesh::text::shown;
+use util::text::shown;
 
 use crate::Rule;
 

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use mesh::{Mesh, text};
+use mesh::Mesh;
 
 use crate::{
     AxesError, Decision, MAX_DIMS, MeshResource, Rule, Rules, Spec, Verdict,
+    error::axis_names,
     spec::{Layout, position_of},
 };
 
@@ -92,8 +93,10 @@ impl AxisMapBuilder {
     /// names one that the mesh lacks, or the tensor and sequence resources are both larger than 1.
     pub fn build(self) -> Result<AxisMap, AxesError> {
         let mesh = self.mesh.map_or_else(|| Mesh::new([("", 1); 0]), Ok)?;
-        let manual = self.manual.iter().filter_map(|name| position_of(&mesh, name).ok());
-        let manual = manual.fold(0_u16, |bits, axis| bits | 1 << axis);
+        let mut manual = 0_u16;
+        for axis in self.manual.iter().filter_map(|name| position_of(&mesh, name)) {
+            manual |= 1 << axis;
+        }
         let active = (manual.count_ones() as usize) < mesh.axes().len();
         let rules = match (self.rules, self.resource) {
             _ if !active => Rules::new(),
@@ -103,7 +106,7 @@ impl AxisMapBuilder {
         };
         let mut claims: BTreeMap<(usize, &str), Vec<Claim>> = BTreeMap::new();
         for (position, rule) in rules.iter().enumerate() {
-            let claim = Claim { rule: position, axes: bind(rule, &mesh)? };
+            let claim = Claim { rule: position, axes: axis_positions(rule, &mesh)? };
             claims.entry(sort_key(rule.logical())).or_default().push(claim);
         }
         let names =
@@ -117,16 +120,13 @@ fn sort_key(name: &str) -> (usize, &str) {
     (name.len(), name)
 }
 
-fn bind(rule: &Rule, mesh: &Mesh) -> Result<Vec<u8>, AxesError> {
+fn axis_positions(rule: &Rule, mesh: &Mesh) -> Result<Vec<u8>, AxesError> {
     let mut positions = Vec::new();
     for axis in rule.axes() {
-        let position = position_of(mesh, axis).map_err(|hint| {
-            let hint = if axis.contains(',') || axis == "_" {
-                "join axes with +, and name none to replicate".to_owned()
-            } else {
-                hint + "; a view such as dp or ep is no mesh axis"
-            };
-            AxesError::RuleAxisUnknown { rule: rule.clone(), axis: axis.clone(), hint }
+        let position = position_of(mesh, axis).ok_or_else(|| AxesError::RuleAxisUnknown {
+            rule: rule.clone(),
+            axis: axis.clone(),
+            known: axis_names(mesh),
         })?;
         if positions.contains(&position) {
             return Err(AxesError::RuleAxisRepeated { rule: rule.clone(), axis: axis.clone() });
@@ -177,13 +177,13 @@ impl AxisMap {
         &self,
         names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
     ) -> Result<Spec, AxesError> {
-        let names = self.check(names)?;
-        let (layout, settled) = self.settle(&names, |_, _| {});
+        let names = self.collect_names(names)?;
+        let (layout, settled) = self.apply_rules(&names, |_, _| {});
         if self.strict
             && let Some(dim) =
                 (0..names.dims).find(|&dim| names.of_dim[dim].is_some() && !settled[dim])
         {
-            return Err(self.unsettled(dim, &self.decide(&names)[dim]));
+            return Err(self.strict_mode_error(dim, &self.decide(&names)[dim]));
         }
         Ok(Spec::from_layout(&self.mesh, layout, names.dims))
     }
@@ -210,30 +210,28 @@ impl AxisMap {
         &self,
         names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
     ) -> Result<Vec<Decision>, AxesError> {
-        Ok(self.decide(&self.check(names)?))
+        Ok(self.decide(&self.collect_names(names)?))
     }
 
-    fn check<'a>(
+    fn collect_names<'a>(
         &self,
         given: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
     ) -> Result<Names<'a>, AxesError> {
         let mut names = Names { of_dim: [None; MAX_DIMS], dims: 0 };
         for name in given {
-            let (name, second) = (name.into(), names.dims);
-            *names.of_dim.get_mut(second).ok_or(AxesError::TooManyDims)? = name;
+            let name = name.into();
+            let dim = names.dims;
+            *names.of_dim.get_mut(dim).ok_or(AxesError::TooManyDims)? = name;
             names.dims += 1;
-            if let Some((logical, first)) =
-                name.zip(names.of_dim[..second].iter().position(|&earlier| earlier == name))
+            if let Some(logical) = name
+                && let Some(first) = names.of_dim[..dim].iter().position(|&earlier| earlier == name)
             {
-                let rule = self
-                    .claims_of(logical)
-                    .first()
-                    .map_or("a rule".to_owned(), |claim| self.rules.at(claim.rule).to_string());
+                let claim = self.claims_of(logical).first();
                 return Err(AxesError::RepeatedLogical {
                     logical: logical.to_owned(),
                     first,
-                    second,
-                    rule,
+                    second: dim,
+                    rule: claim.map(|claim| self.rules.at(claim.rule).clone()),
                 });
             }
         }
@@ -245,29 +243,35 @@ impl AxisMap {
         found.map_or(&[], |at| &self.names[at].1)
     }
 
-    /// Tries the dims' claims in the order of their rules. `tried` gets the dim, and for
-    /// a claim that fails the axis that is taken and the dim that has it.
-    fn settle(
+    /// Tries the dims' claims in the order of their rules, and returns the layout and which dims a
+    /// rule settled. `tried` is called for each claim with its dim and, if the claim fails, the axis
+    /// that is taken and the dim that has it.
+    fn apply_rules(
         &self,
         names: &Names<'_>,
         mut tried: impl FnMut(usize, Option<(u8, usize)>),
     ) -> (Layout, [bool; MAX_DIMS]) {
-        let mut open: [&[Claim]; MAX_DIMS] = [&[]; MAX_DIMS];
-        for (claims, name) in open.iter_mut().zip(&names.of_dim[..names.dims]) {
+        let mut untried_claims: [&[Claim]; MAX_DIMS] = [&[]; MAX_DIMS];
+        for (claims, name) in untried_claims.iter_mut().zip(&names.of_dim[..names.dims]) {
             *claims = name.map_or(&[], |name| self.claims_of(name));
         }
-        let (mut layout, mut settled) = (Layout::default(), [false; MAX_DIMS]);
+        let mut layout = Layout::default();
+        let mut settled = [false; MAX_DIMS];
         while let Some((dim, claim)) = (0..names.dims)
-            .filter_map(|dim| Some((dim, open[dim].first()?)))
+            .filter_map(|dim| Some((dim, untried_claims[dim].first()?)))
             .min_by_key(|(_, claim)| claim.rule)
         {
             let taken = claim.axes.iter().find_map(|&axis| Some((axis, layout.dim_of(axis)?)));
             tried(dim, taken);
-            settled[dim] = taken.is_none();
-            if settled[dim] {
-                claim.axes.iter().for_each(|&axis| layout.push(dim, axis));
+            if taken.is_some() {
+                untried_claims[dim] = &untried_claims[dim][1..];
+                continue;
             }
-            open[dim] = if settled[dim] { &[] } else { &open[dim][1..] };
+            for &axis in &claim.axes {
+                layout.push(dim, axis);
+            }
+            settled[dim] = true;
+            untried_claims[dim] = &[];
         }
         (layout, settled)
     }
@@ -284,7 +288,7 @@ impl AxisMap {
         };
         let mut decisions: Vec<Decision> = names.of_dim[..names.dims].iter().map(untried).collect();
         let mut tries = [0; MAX_DIMS];
-        self.settle(names, |dim, taken| {
+        self.apply_rules(names, |dim, taken| {
             let taken = taken.map(|(axis, dim)| Verdict::Taken {
                 axis: self.mesh.axes()[usize::from(axis)].name().to_owned(),
                 dim,
@@ -295,14 +299,14 @@ impl AxisMap {
         decisions
     }
 
-    fn unsettled(&self, dim: usize, decision: &Decision) -> AxesError {
+    fn strict_mode_error(&self, dim: usize, decision: &Decision) -> AxesError {
         if let Some((rule, Verdict::Taken { axis, dim: taken_by })) =
             decision.verdicts.first().cloned()
         {
             return AxesError::LostClaim { dim, rule, axis, taken_by };
         }
         let logical = decision.logical.clone().unwrap_or_default();
-        let hint = text::suggest(&logical, self.entries().map(|(name, _)| name));
-        AxesError::UnknownLogical { logical, dim, hint }
+        let known = self.entries().map(|(name, _)| name.to_owned()).collect();
+        AxesError::UnknownLogical { logical, dim, known }
     }
 }

@@ -1,8 +1,8 @@
 //! Ready-made rules: our strategies', and TransformerEngine's.
 
-use mesh::{Mesh, Strategy, text};
+use mesh::{Mesh, Strategy};
 
-use crate::{AxesError, Rules};
+use crate::{AxesError, Rules, error::axis_names};
 
 /// The kinds of tensor that a strategy may shard differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,12 +45,13 @@ impl Rules {
     /// The [same rules](Self::for_strategy) for gradients or optimizer state, which the ZeRO
     /// strategies shard while they keep the parameters whole.
     pub fn for_state(strategy: Strategy, state: TrainingState) -> Self {
-        let sharded = state.is_sharded_by(strategy);
-        let rules = Self::new().rule("batch", ["dp_replicate", "dp_shard"]).rule("seq", ["cp"]);
-        let rules = ["heads", "kv_heads", "mlp", "vocab"]
-            .into_iter()
-            .fold(rules, |rules, name| rules.rule(name, ["tp"]));
-        let rules = if sharded { rules.rule("embed", ["dp_shard", "cp"]) } else { rules };
+        let mut rules = Self::new().rule("batch", ["dp_replicate", "dp_shard"]).rule("seq", ["cp"]);
+        for name in ["heads", "kv_heads", "mlp", "vocab"] {
+            rules = rules.rule(name, ["tp"]);
+        }
+        if state.is_sharded_by(strategy) {
+            rules = rules.rule("embed", ["dp_shard", "cp"]);
+        }
         rules.replicate("embed").replicate("head_dim")
     }
 }
@@ -103,11 +104,12 @@ impl MeshResource {
         let size = |resource, axis: &Option<String>| match axis {
             None => Ok(1),
             Some(axis) => mesh.axis(axis).map(|found| found.size()).map_err(|_| {
-                let hint = text::suggest(axis, mesh.axes().iter().map(|axis| axis.name()));
-                AxesError::ResourceAxisUnknown { resource, axis: axis.clone(), hint }
+                let known = axis_names(mesh);
+                AxesError::ResourceAxisUnknown { resource, axis: axis.clone(), known }
             }),
         };
-        let (tensor, sequence) = (size("tensor", &self.tensor)?, size("sequence", &self.sequence)?);
+        let tensor = size("tensor", &self.tensor)?;
+        let sequence = size("sequence", &self.sequence)?;
         if tensor > 1 && sequence > 1 {
             return Err(AxesError::TensorAndSequence { tensor, sequence });
         }
@@ -127,8 +129,10 @@ impl MeshResource {
             ("w_tp", model),
             ("w_joined", &None),
         ];
-        Ok(table
-            .into_iter()
-            .fold(Rules::new(), |rules, (name, axis)| rules.rule(format!("nvte_{name}"), axis)))
+        let mut rules = Rules::new();
+        for (name, axis) in table {
+            rules = rules.rule(format!("nvte_{name}"), axis);
+        }
+        Ok(rules)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mesh::text::shown;
+use util::text::shown;
 
 /// Rules in order of priority, with Flax's meaning.
 ///

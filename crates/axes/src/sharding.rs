@@ -4,10 +4,7 @@ use std::fmt;
 
 use mesh::Rank;
 
-use crate::{
-    AxesError, MAX_DIMS, Placement, Spec,
-    spec::{Layout, joined},
-};
+use crate::{AxesError, MAX_DIMS, Placement, Spec, spec::Layout};
 
 /// A tensor of one shape, laid out on a mesh by a [`Spec`].
 ///
@@ -51,11 +48,15 @@ impl Shard {
     /// The box that this and `other` both cover, or `None` if they share no element. They may come
     /// from two meshes, as when a checkpoint is read on another one than it was written on.
     pub fn overlap(&self, other: &Self) -> Option<Self> {
-        let mut shared = (self.dims == other.dims).then_some(*self)?;
+        if self.dims != other.dims {
+            return None;
+        }
+        let mut shared = *self;
         for dim in 0..self.dims {
-            let [own, theirs] = [self, other].map(|shard| shard.offset[dim] + shard.shape[dim]);
+            let [own_end, other_end] =
+                [self, other].map(|shard| shard.offset[dim] + shard.shape[dim]);
             shared.offset[dim] = self.offset[dim].max(other.offset[dim]);
-            shared.shape[dim] = own.min(theirs).saturating_sub(shared.offset[dim]);
+            shared.shape[dim] = own_end.min(other_end).saturating_sub(shared.offset[dim]);
         }
         (!shared.is_empty()).then_some(shared)
     }
@@ -72,7 +73,7 @@ impl Sharding {
         }
         if spec.dims() > shape.len() {
             return Err(AxesError::SpecTooLong {
-                spec: spec.to_string(),
+                spec: spec.clone(),
                 dim: spec.dims() - 1,
                 shape: shape.to_vec(),
             });
@@ -100,7 +101,7 @@ impl Sharding {
                     dim,
                     size,
                     shards,
-                    axes: joined(spec.axes_of(dim)),
+                    axes: spec.axes_of(dim).map(|axis| axis.name().to_owned()).collect(),
                 });
             }
         }
@@ -133,14 +134,16 @@ impl Sharding {
     /// The rank is not in the mesh.
     #[inline]
     pub fn shard(&self, rank: Rank) -> Result<Shard, AxesError> {
-        let (coord, sizes) = (self.spec.mesh().coord_of(rank)?, self.spec.mesh().shape());
+        let coord = self.spec.mesh().coord_of(rank)?;
+        let sizes = self.spec.mesh().shape();
         let mut shard =
             Shard { shape: [0; MAX_DIMS], offset: [0; MAX_DIMS], dims: self.shape.len() };
         shard.shape[..shard.dims].copy_from_slice(&self.shape);
         for &(dim, axis) in self.spec.layout().splits() {
-            let (dim, axis) = (usize::from(dim), usize::from(axis));
-            let (whole, chunk) =
-                (shard.shape[dim], shard.shape[dim].div_ceil(sizes[axis] as usize));
+            let dim = usize::from(dim);
+            let axis = usize::from(axis);
+            let whole = shard.shape[dim];
+            let chunk = whole.div_ceil(sizes[axis] as usize);
             let start = whole.min(chunk * coord[axis] as usize);
             shard.shape[dim] = chunk.min(whole - start);
             shard.offset[dim] =

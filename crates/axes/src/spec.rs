@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use mesh::{Axis, MAX_AXES, Mesh, text};
+use mesh::{Axis, MAX_AXES, Mesh};
+use util::text;
 
-use crate::AxesError;
+use crate::{AxesError, error::axis_names};
 
 /// The most dims of a tensor.
 pub const MAX_DIMS: usize = 16;
@@ -66,7 +67,7 @@ impl Layout {
     pub fn placement(&self, axis: u8) -> Placement {
         match self.dim_of(axis) {
             Some(dim) => Placement::Shard(dim),
-            None if self.partial & 1 << axis != 0 => Placement::Partial,
+            None if self.partial & (1 << axis) != 0 => Placement::Partial,
             None => Placement::Replicate,
         }
     }
@@ -85,10 +86,11 @@ impl Layout {
     /// With the axes in `bits` replicated.
     pub fn without(&self, bits: u16) -> Self {
         let mut kept = Self { partial: self.partial & !bits, ..Self::default() };
-        self.splits()
-            .iter()
-            .filter(|split| bits & 1 << split.1 == 0)
-            .for_each(|&(dim, axis)| kept.push(dim.into(), axis));
+        for &(dim, axis) in self.splits() {
+            if bits & (1 << axis) == 0 {
+                kept.push(dim.into(), axis);
+            }
+        }
         kept
     }
 
@@ -104,12 +106,9 @@ impl Layout {
     }
 }
 
-/// The error is a hint at the right name.
-pub(crate) fn position_of(mesh: &Mesh, name: &str) -> Result<u8, String> {
-    let position = (0..).zip(mesh.axes()).find(|(_, axis)| axis.name() == name);
-    position
-        .map(|(position, _)| position)
-        .ok_or_else(|| text::suggest(name, mesh.axes().iter().map(Axis::name)))
+/// The position in `mesh` of the axis called `name`.
+pub(crate) fn position_of(mesh: &Mesh, name: &str) -> Option<u8> {
+    mesh.axes().iter().position(|axis| axis.name() == name).map(|position| position as u8)
 }
 
 impl Spec {
@@ -123,9 +122,10 @@ impl Spec {
     ) -> Result<Self, AxesError> {
         let mut spec = Self::replicated(mesh);
         for (dim, axes) in dims.into_iter().enumerate() {
-            spec.reach(dim)?;
-            axes.into_iter()
-                .try_for_each(|axis| spec.place(axis.as_ref(), Placement::Shard(dim)))?;
+            spec.extend_to(dim)?;
+            for axis in axes {
+                spec.place(axis.as_ref(), Placement::Shard(dim))?;
+            }
         }
         Ok(spec)
     }
@@ -143,13 +143,13 @@ impl Spec {
         if placements.len() != mesh.axes().len() {
             return Err(AxesError::PlacementCount {
                 placements: placements.len(),
-                axes: mesh.to_string(),
+                mesh: mesh.clone(),
             });
         }
         let mut spec = Self::replicated(mesh);
         for (axis, &placement) in (0..).zip(placements) {
             if let Placement::Shard(dim) = placement {
-                spec.reach(dim)?;
+                spec.extend_to(dim)?;
             }
             spec.layout = spec.layout.with(axis, placement);
         }
@@ -164,9 +164,10 @@ impl Spec {
         mut self,
         axes: impl IntoIterator<Item = N>,
     ) -> Result<Self, AxesError> {
-        axes.into_iter()
-            .try_for_each(|axis| self.place(axis.as_ref(), Placement::Partial))
-            .map(|()| self)
+        for axis in axes {
+            self.place(axis.as_ref(), Placement::Partial)?;
+        }
+        Ok(self)
     }
 
     /// The mesh. With no mesh, it is the one of rank 0 alone, which has no axes.
@@ -174,7 +175,7 @@ impl Spec {
         &self.mesh
     }
 
-    /// How many dims it speaks of.
+    /// How many dims it describes.
     pub fn dims(&self) -> usize {
         self.dims
     }
@@ -225,28 +226,28 @@ impl Spec {
         &self.mesh.axes()[usize::from(position)]
     }
 
-    fn reach(&mut self, dim: usize) -> Result<(), AxesError> {
-        self.dims = self.dims.max((dim < MAX_DIMS).then(|| dim + 1).ok_or(AxesError::TooManyDims)?);
+    /// Makes the spec long enough to have `dim`.
+    fn extend_to(&mut self, dim: usize) -> Result<(), AxesError> {
+        if dim >= MAX_DIMS {
+            return Err(AxesError::TooManyDims);
+        }
+        self.dims = self.dims.max(dim + 1);
         Ok(())
     }
 
     fn place(&mut self, name: &str, placement: Placement) -> Result<(), AxesError> {
-        let user = |placement| match placement {
-            Placement::Shard(dim) => format!("dim {dim}"),
-            _ => "the partial sum".to_owned(),
-        };
-        let axis = position_of(&self.mesh, name).map_err(|hint| AxesError::SpecAxisUnknown {
-            user: user(placement),
+        let axis = position_of(&self.mesh, name).ok_or_else(|| AxesError::SpecAxisUnknown {
+            placement,
             axis: name.to_owned(),
-            hint,
+            known: axis_names(&self.mesh),
         })?;
         match self.layout.placement(axis) {
             Placement::Replicate => self.layout = self.layout.with(axis, placement),
             earlier => {
                 return Err(AxesError::SpecAxisRepeated {
                     axis: name.to_owned(),
-                    first: user(earlier),
-                    second: user(placement),
+                    first: earlier,
+                    second: placement,
                 });
             }
         }
@@ -264,16 +265,15 @@ impl PartialEq for Spec {
 impl Eq for Spec {}
 
 /// `x+y`.
-pub(crate) fn joined<'a>(axes: impl Iterator<Item = &'a Axis>) -> String {
+fn joined<'a>(axes: impl Iterator<Item = &'a Axis>) -> String {
     axes.map(|axis| text::shown(axis.name())).collect::<Vec<_>>().join("+")
 }
 
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dims = (0..self.dims).map(|dim| {
-            Some(joined(self.axes_of(dim)))
-                .filter(|axes| !axes.is_empty())
-                .unwrap_or("_".to_owned())
+            let axes = joined(self.axes_of(dim));
+            if axes.is_empty() { "_".to_owned() } else { axes }
         });
         write!(f, "[{}]", dims.collect::<Vec<_>>().join(", "))?;
         if self.layout.partial == 0 {

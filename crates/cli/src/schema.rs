@@ -58,7 +58,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 impl Name {
     fn source(self) -> &'static str {
         match self {
-            Self::Job => include_str!("../schemas/job.json"),
+            Self::Job => unreachable!("the library derives it"),
             Self::Plan => include_str!("../schemas/plan.json"),
             Self::Env => include_str!("../schemas/env.json"),
             Self::Axes => include_str!("../schemas/axes.json"),
@@ -73,6 +73,9 @@ impl Name {
 
     /// One document that refers to no other and has only standard keywords.
     pub fn schema(self) -> Result<Value> {
+        if let Self::Job = self {
+            return Ok(meshplan::Job::json_schema());
+        }
         let mut schema: Value = serde_json::from_str(self.source())?;
         let mut used = Map::new();
         expand(&mut schema, &serde_json::from_str(SHARED)?, &mut used)?;

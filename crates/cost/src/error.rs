@@ -1,50 +1,64 @@
 //! Why a model, a set-up or a layout was refused.
 
-use mesh::{MAX_RANKS, MeshError};
+use mesh::{Diagnostic, MAX_RANKS, MeshError, Message};
+use util::{key, message};
 
-/// Why a model, a set-up or a layout was refused. The message gives the numbers and a fix, with
-/// settings in backticks, spelt as in a job file.
+/// Why a model, a set-up or a layout was refused. It prints its cause and a fix, which
+/// [`diagnostic`](Self::diagnostic) gives apart.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct CostError {
-    keys: Vec<&'static str>,
-    message: String,
-}
+#[error("{0}")]
+pub struct CostError(Diagnostic);
 
 impl CostError {
-    pub(crate) fn at(key: &'static str, message: impl Into<String>) -> Self {
-        Self { keys: vec![key], message: message.into() }
+    /// An error about the setting `key`.
+    pub(crate) fn new(
+        key: &'static str,
+        cause: impl Into<Message>,
+        fix: impl Into<Message>,
+    ) -> Self {
+        Self(Diagnostic::new(cause).with_fix(fix).about(key))
     }
 
-    pub(crate) fn or_at(mut self, key: &'static str) -> Self {
-        self.keys.push(key);
-        self
+    /// Adds a setting that may be at fault too.
+    pub(crate) fn also_about(self, key: &'static str) -> Self {
+        Self(self.0.about(key))
     }
 
-    /// The job-file keys that the refusal is about, likeliest first.
-    #[doc(hidden)]
-    pub fn keys(&self) -> Vec<&'static str> {
-        self.keys.clone()
+    pub(crate) fn with_size(self, name: &'static str, size: impl Into<u64>) -> Self {
+        Self(self.0.with_size(name, size))
+    }
+
+    /// The cause, the fix, the settings and the numbers, each apart.
+    pub fn diagnostic(&self) -> Diagnostic {
+        self.0.clone()
     }
 }
 
 impl From<MeshError> for CostError {
     fn from(error: MeshError) -> Self {
-        Self { keys: error.keys(), message: error.to_string() }
+        Self(error.diagnostic())
     }
 }
 
-pub(crate) fn count(key: &'static str, value: u32) -> Result<u32, CostError> {
+impl From<CostError> for Diagnostic {
+    fn from(error: CostError) -> Self {
+        error.0
+    }
+}
+
+pub(crate) fn check_count(name: &'static str, value: u32) -> Result<u32, CostError> {
     if (1..=MAX_RANKS).contains(&value) {
         return Ok(value);
     }
-    Err(CostError::at(key, format!("`{key}` is {value}; use a number from 1 to {MAX_RANKS}")))
+    let fix = format!("use a number from 1 to {MAX_RANKS}");
+    Err(CostError::new(name, message!("{} is {value}", key(name)), fix).with_size(name, value))
 }
 
 /// The range keeps every time finite, and catches a figure given in a far smaller unit.
-pub(crate) fn rate(key: &'static str, value: f64) -> Result<f64, CostError> {
+pub(crate) fn check_rate(name: &'static str, value: f64) -> Result<f64, CostError> {
     if (1e-3..=1e7).contains(&value) {
         return Ok(value);
     }
-    Err(CostError::at(key, format!("`{key}` is {value:?}; use a number from 0.001 to 10000000")))
+    let fix = "use a number from 0.001 to 10000000";
+    Err(CostError::new(name, message!("{} is {value:?}", key(name)), fix))
 }

@@ -1,13 +1,15 @@
 //! A workload, and its estimate on a plan.
 
 use mesh::{Finding, Plan};
+use util::{message, setting};
 
 use crate::{
-    CostError, Gpu, Hardware, Memory, Model, Precision, Recompute, Step, Traffic, Training, advice,
-    calibration::{BANDS, Constants, FITTED, Regime, Trial},
-    case::Case,
-    layout::Site,
+    CostError, Gpu, Hardware, Memory, Model, Precision, Recompute, Step, Traffic, Training,
+    calibration::{BANDS, Constants, FITTED, PreparedJob, Regime},
+    findings,
+    layout::ClusterSizes,
     network::Network,
+    scenario::Scenario,
 };
 
 /// A model, how it is trained, and on what.
@@ -89,9 +91,9 @@ impl Workload {
         };
         if lacking {
             let other = if gpu.bf16 { Precision::Bf16 } else { Precision::Fp16 };
-            let message =
-                format!("the {} has no {precision}; set `precision = \"{other}\"`", gpu.name);
-            return Err(CostError::at("precision", message).or_at("gpu"));
+            let cause = format!("the {} has no {precision}", gpu.name);
+            let fix = message!("set {}", setting("precision", other));
+            return Err(CostError::new("precision", cause, fix).also_about("gpu"));
         }
         Ok(Self { model, training, hardware, gpu })
     }
@@ -107,18 +109,19 @@ impl Workload {
     /// A plan with no strategy, or degrees that do not divide the heads, the experts, the sequence
     /// or the global batch.
     pub fn estimate(&self, plan: &Plan) -> Result<Estimate, CostError> {
-        Ok(Trial::new(self, plan)?.case().estimate(plan))
+        Ok(PreparedJob::new(self, plan)?.case().estimate(plan))
     }
 
-    pub(crate) fn network(&self, site: &Site, constants: &Constants) -> Network {
-        Network::new(&self.gpu, &self.hardware, site, constants)
+    pub(crate) fn network(&self, cluster_sizes: &ClusterSizes, constants: &Constants) -> Network {
+        Network::new(&self.gpu, &self.hardware, cluster_sizes, constants)
     }
 }
 
-impl Case<'_> {
+impl Scenario<'_> {
     pub fn estimate(&self, plan: &Plan) -> Estimate {
-        let network = self.workload.network(&self.layout().site, &FITTED);
-        let (memory, step) = (self.memory(&FITTED), self.step(&network, &FITTED));
+        let network = self.workload.network(&self.layout().cluster_sizes, &FITTED);
+        let memory = self.memory(&FITTED);
+        let step = self.step(&network, &FITTED);
         Estimate {
             params: self.workload.model.params(),
             micro_batch: self.batch.micro,
@@ -131,7 +134,7 @@ impl Case<'_> {
             traffic: self.traffic(&network),
             seconds_band: Regime::of(self.layout()).band(),
             memory_band: BANDS.memory,
-            findings: advice::findings(self, plan, &memory),
+            findings: findings::of(self, plan, &memory),
         }
     }
 }

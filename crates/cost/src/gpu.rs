@@ -1,8 +1,11 @@
 //! The catalogue of GPUs.
 
-use mesh::text::{quoted, suggest};
+use util::{
+    parse::normalized,
+    text::{quoted, suggest},
+};
 
-use crate::{CostError, text::plain};
+use crate::CostError;
 
 /// A GPU of the catalogue. [`Hardware`](crate::Hardware) can override each figure.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
@@ -31,6 +34,8 @@ pub struct Gpu {
     /// Where the figures come from.
     pub source: &'static str,
 }
+
+pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 
 /// The bus bandwidth of an all-gather, measured on 8 A100 cards over PCIe 4.
 pub(crate) const PCIE_GB_S: f64 = 11.6;
@@ -188,7 +193,7 @@ const CATALOGUE: [Gpu; 16] = [
     },
 ];
 
-/// What names add to say that they mean the usual part.
+/// Form factors that a name may include. The catalogue's GPUs are SXM parts unless they say otherwise.
 const SUFFIXES: [&str; 4] = ["sxm2", "sxm4", "sxm5", "sxm"];
 
 impl Gpu {
@@ -197,15 +202,17 @@ impl Gpu {
         &CATALOGUE
     }
 
-    /// The GPU of that name, in any letter case, such as `h100` or `NVIDIA A100-SXM4-40GB`.
+    /// The GPU of that name, in any letter scenario, such as `h100` or `NVIDIA A100-SXM4-40GB`.
     ///
     /// # Errors
     /// An unknown name, with the nearest known one.
     pub fn named(name: &str) -> Result<Self, CostError> {
-        let noise = ["nvidia", "geforce", "tesla"].into_iter().chain(SUFFIXES);
-        let wanted = noise.fold(plain(name), |name, word| name.replace(word, ""));
+        let mut wanted = normalized(name);
+        for word in ["nvidia", "geforce", "tesla"].into_iter().chain(SUFFIXES) {
+            wanted = wanted.replace(word, "");
+        }
         let is_wanted = |gpu: &&Self| {
-            let name = plain(gpu.name);
+            let name = normalized(gpu.name);
             // The same GPU with another kind of memory is another part.
             let kind = if gpu.memory_gb_s > 4000.0 { "hbm3e" } else { "hbm3" };
             let wanted = wanted.replacen(kind, "", 1);
@@ -213,11 +220,8 @@ impl Gpu {
         };
         CATALOGUE.iter().find(is_wanted).copied().ok_or_else(|| {
             let hint = suggest(name, CATALOGUE.map(|gpu| gpu.name));
-            let message = format!(
-                "unknown GPU {}; {hint}. For another GPU, name the nearest and override its figures",
-                quoted(name)
-            );
-            CostError::at("gpu", message)
+            let fix = format!("{hint}. For another GPU, name the nearest and override its figures");
+            CostError::new("gpu", format!("unknown GPU {}", quoted(name)), fix)
         })
     }
 

@@ -1,8 +1,9 @@
 //! The GPUs of a job, and what joins them.
 
 use topo::{Settings, Topology};
+use util::{key, message, text::commas};
 
-use crate::{Collective, CostError, Gpu, error::rate, text::GIB};
+use crate::{Collective, CostError, Gpu, error::check_rate, gpu::GIB};
 
 /// A [`Gpu`] with the figures that you know better. They are checked by
 /// [`Workload::new`](crate::Workload::new).
@@ -21,13 +22,13 @@ pub struct Hardware {
     gpu_tflops: Option<f64>,
     pub(crate) link_gb_s: Option<f64>,
     pub(crate) network_gbps: Option<f64>,
-    pub(crate) wiring: Wiring,
+    pub(crate) topology: TopologyRates,
     pub(crate) measured: Vec<Measurement>,
 }
 
 /// The ring bandwidths of a topology, in GB/s.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Wiring {
+pub(crate) struct TopologyRates {
     /// Over GPUs that NVLink joins.
     pub island: Option<f64>,
     /// Over all the GPUs of a node.
@@ -36,7 +37,7 @@ pub(crate) struct Wiring {
     pub network: Option<f64>,
     pub lacks_nvlink: bool,
     /// Whether no GPU reaches a NIC by GPUDirect RDMA.
-    pub is_staged: bool,
+    pub lacks_gpudirect: bool,
     /// The compute capability of its GPUs, such as 90.
     pub sm: Option<u32>,
 }
@@ -75,7 +76,7 @@ impl Hardware {
             gpu_tflops: None,
             link_gb_s: None,
             network_gbps: None,
-            wiring: Wiring::default(),
+            topology: TopologyRates::default(),
             measured: Vec::new(),
         }
     }
@@ -99,24 +100,23 @@ impl Hardware {
     /// with [`Topology::describe`].
     pub fn topology(self, node: &Topology) -> Self {
         let rings = |settings: &Settings, nodes| Some(node.rings(settings, nodes).ok()??.gb_s());
-        let plain = Settings::default();
-        let island =
-            node.islands().into_iter().find(|island| island.len() > 1).and_then(|devices| {
-                let list = devices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-                rings(&plain.clone().set("CUDA_VISIBLE_DEVICES", &list).ok()?, 1)
-            });
-        let has_nvlink = node.islands().iter().any(|island| island.len() > 1);
-        let wiring = Wiring {
+        let defaults = Settings::default();
+        let first_island = node.islands().into_iter().find(|island| island.len() > 1);
+        let has_nvlink = first_island.is_some();
+        let island = first_island.and_then(|devices| {
+            rings(&Settings::default().set("CUDA_VISIBLE_DEVICES", &commas(&devices)).ok()?, 1)
+        });
+        let topology = TopologyRates {
             island,
-            node: rings(&plain, 1),
-            network: rings(&plain, 2),
+            node: rings(&defaults, 1),
+            network: rings(&defaults, 2),
             lacks_nvlink: node.gpus().len() > 1 && !has_nvlink,
-            is_staged: node.paths(&plain).is_ok_and(|paths| {
+            lacks_gpudirect: node.paths(&defaults).is_ok_and(|paths| {
                 paths.gpu_nic.iter().flatten().all(|path| path.direct == Some(false))
             }),
             sm: node.gpus().first().and_then(|gpu| gpu.sm()),
         };
-        Self { wiring, ..self }
+        Self { topology, ..self }
     }
 
     /// Replaces the bandwidth within a domain, or between domains, by one that was measured. Of
@@ -128,17 +128,16 @@ impl Hardware {
 
     /// The GPU with every override applied.
     pub(crate) fn gpu(&self) -> Result<Gpu, CostError> {
-        let given = |key, value: Option<f64>| value.map(|value| rate(key, value)).transpose();
+        let given = |key, value: Option<f64>| value.map(|value| check_rate(key, value)).transpose();
         let gib = self.gpu_memory.map(|bytes| bytes as f64 / GIB);
         if let Some(bytes) = self.gpu_memory.filter(|bytes| !(1 << 28..=1 << 50).contains(bytes)) {
-            let message = format!(
-                "`gpu_memory` is {bytes} bytes; give 256 MiB to 1024 TiB with a unit, such as \"80 GiB\""
-            );
-            return Err(CostError::at("gpu_memory", message));
+            let cause = message!("{} is {bytes} bytes", key("gpu_memory"));
+            let fix = "give 256 MiB to 1024 TiB with a unit, such as \"80 GiB\"";
+            return Err(CostError::new("gpu_memory", cause, fix).with_size("gpu_memory", bytes));
         }
         given("network_gbps", self.network_gbps)?;
-        self.check_links()?;
-        // A GPU's fields can be written to.
+        self.check_measurements()?;
+        // The fields of a `Gpu` are public, so the caller may have changed them.
         let Gpu { memory_gib, memory_gb_s, tflops, fp32_tflops, link_gb_s, .. } = self.gpu;
         let own = [
             memory_gib,
@@ -148,7 +147,9 @@ impl Hardware {
             link_gb_s,
             self.gpu.network_gbps_per_gpu,
         ];
-        own.into_iter().chain(self.gpu.fp8_tflops).try_for_each(|it| rate("gpu", it).map(drop))?;
+        for figure in own.into_iter().chain(self.gpu.fp8_tflops) {
+            check_rate("gpu", figure)?;
+        }
         let gpu = gib.map_or(self.gpu, |gib| self.gpu.with_memory(gib));
         let scale = given("gpu_tflops", self.gpu_tflops)?.map_or(1.0, |rate| rate / gpu.tflops);
         Ok(Gpu {
@@ -162,14 +163,16 @@ impl Hardware {
         })
     }
 
-    fn check_links(&self) -> Result<(), CostError> {
+    fn check_measurements(&self) -> Result<(), CostError> {
         for &Measurement { ranks, domains, groups, busbw_gb_s, .. } in &self.measured {
-            rate("measured", busbw_gb_s)?;
+            check_rate("measured", busbw_gb_s)?;
             if ranks < 2 || !(1..=ranks).contains(&domains) || groups == 0 {
-                let message = format!(
-                    "`measured` has {groups} groups of {ranks} ranks on {domains} nodes; measure a group of 2 ranks or more, with a rank on each node"
+                let cause = message!(
+                    "{} has {groups} groups of {ranks} ranks on {domains} nodes",
+                    key("measured")
                 );
-                return Err(CostError::at("measured", message));
+                let fix = "measure a group of 2 ranks or more, with a rank on each node";
+                return Err(CostError::new("measured", cause, fix));
             }
         }
         Ok(())

@@ -1,96 +1,110 @@
-//! What a plan means for cost: its degrees, and how far each kind of group reaches.
+//! What a plan means for cost: its degrees, and which links each kind of group uses.
 
 use std::collections::BTreeMap;
 
 use mesh::{Cluster, Plan, Strategy};
 use num_integer::gcd;
+use util::{key, message};
 
 use crate::CostError;
 
-/// The blocks of neighbouring ranks that the links of a cluster join.
+/// How many neighbouring ranks share each level of a cluster's links.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Site {
+pub(crate) struct ClusterSizes {
     pub world: u32,
     /// The most ranks on any node.
     pub node: u32,
     /// The most ranks in any NVLink domain.
     pub domain: u32,
-    /// The most ranks that a group can have and still tile every domain.
-    tile: u32,
+    /// The greatest common divisor of the domains' rank counts.
+    domain_gcd: u32,
     /// The same for NVLink islands, where they split a node.
     pub island: Option<u32>,
 }
 
-impl Site {
+/// `size` ranks that are `stride` apart, in the order in which a plan fills its mesh.
+#[derive(Clone, Copy)]
+pub(crate) struct StridedRun {
+    pub size: u32,
+    pub stride: u32,
+}
+
+impl StridedRun {
+    /// The length of the block of neighbouring ranks that it lies in.
+    fn span(self) -> u32 {
+        self.size * self.stride
+    }
+}
+
+impl ClusterSizes {
     pub fn new(cluster: &Cluster) -> Self {
-        let ranks = |node| cluster.ranks_on(node).len() as u32;
-        let node = cluster.ranks_per_node().or_else(|| (0..cluster.nodes()).map(ranks).max());
-        let node = node.unwrap_or(1);
+        let node = cluster.ranks_per_node().unwrap_or_else(|| {
+            (0..cluster.nodes()).map(|node| cluster.ranks_on(node).len() as u32).max().unwrap_or(1)
+        });
         let domains: Vec<u32> = cluster.domain_sizes().map(|(ranks, _)| ranks).collect();
         let island = cluster.island_of_device().map(|islands| {
-            totals(islands.iter().take(node as usize).map(|&id| (id, 1))).into_iter().fold(0, gcd)
+            let mut island_sizes = BTreeMap::new();
+            for id in islands.iter().take(node as usize) {
+                *island_sizes.entry(id).or_insert(0) += 1;
+            }
+            island_sizes.into_values().fold(0, gcd)
         });
         Self {
             world: cluster.world(),
             node,
             domain: domains.iter().copied().max().unwrap_or(1),
-            tile: domains.into_iter().fold(0, gcd),
-            island: island.filter(|&tile| tile < node),
+            domain_gcd: domains.into_iter().fold(0, gcd),
+            island: island.filter(|&island| island < node),
         }
     }
 
-    /// `runs` are the size and stride of each part of a group, innermost first.
-    pub fn reach(&self, runs: &[(u32, u32)]) -> Reach {
-        let runs = || runs.iter().copied().filter(|&(size, _)| size > 1);
-        let size: u32 = runs().map(|(size, _)| size).product();
-        let span = runs().map(|(size, stride)| size * stride).max().unwrap_or(1);
-        let local = if self.tile.is_multiple_of(span) {
+    /// The group of `axis`, whose members are the product of `runs`.
+    pub fn group(&self, axis: &'static str, runs: &[StridedRun]) -> Group {
+        let runs = || runs.iter().copied().filter(|run| run.size > 1);
+        let size: u32 = runs().map(|run| run.size).product();
+        let span = runs().map(StridedRun::span).max().unwrap_or(1);
+        let local = if self.domain_gcd.is_multiple_of(span) {
             size
         } else {
-            let inside = |(size, stride): (u32, u32)| size.min(self.domain.div_ceil(stride));
-            // Groups that would fit but do not tile the domains are cut somewhere, and all wait.
-            runs().map(inside).product::<u32>().min(size.div_ceil(2))
+            let in_domain = runs().map(|run| run.size.min(self.domain.div_ceil(run.stride)));
+            // If the groups do not divide the domains evenly, some group straddles two, and the
+            // step waits for that one.
+            in_domain.product::<u32>().min(size.div_ceil(2))
         };
-        // Islands are crossed inside a node, by the part of a group that is there.
-        let here = runs().filter(|&(_, stride)| stride < self.node);
-        let span = here.map(|(size, stride)| (size * stride).min(self.node)).max().unwrap_or(1);
-        let crosses_islands = self.island.is_some_and(|island| !island.is_multiple_of(span));
-        Reach { size, local, crosses_islands }
+        // Only the members on one node can cross its islands.
+        let on_node = runs().filter(|run| run.stride < self.node);
+        let span_on_node = on_node.map(|run| run.span().min(self.node)).max().unwrap_or(1);
+        let crosses_islands =
+            self.island.is_some_and(|island| !island.is_multiple_of(span_on_node));
+        Group { axis, size, local, crosses_islands }
     }
 }
 
-/// The sum of the amounts of each id.
-fn totals(amounts: impl Iterator<Item = (u32, u32)>) -> Vec<u32> {
-    let mut sums = BTreeMap::new();
-    amounts.for_each(|(id, amount)| *sums.entry(id).or_insert(0) += amount);
-    sums.into_values().collect()
-}
-
-/// Where the members of a group are.
+/// The groups of an axis or view, as far as their cost goes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Reach {
+pub(crate) struct Group {
+    pub axis: &'static str,
     pub size: u32,
     /// The members in each NVLink domain.
     pub local: u32,
     pub crosses_islands: bool,
 }
 
-impl Reach {
+impl Group {
+    /// How many NVLink domains it spans.
     pub fn domains(self) -> u32 {
         self.size.div_ceil(self.local)
+    }
+
+    /// Whether it needs the network.
+    pub fn crosses_domains(self) -> bool {
+        self.local < self.size
     }
 
     /// The group of `size` neighbours within this one.
     pub fn innermost(self, size: u32) -> Self {
         Self { size, local: self.local.min(size), ..self }
     }
-}
-
-/// A group, and the axis or view that the plan knows it by.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Group {
-    pub axis: &'static str,
-    pub reach: Reach,
 }
 
 /// The groups over which one kind of parameter is sharded and replicated.
@@ -100,10 +114,11 @@ pub(crate) struct DataGroups {
     pub replicas: Group,
 }
 
+/// A plan, reduced to what the formulas need.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
     pub strategy: Strategy,
-    pub site: Site,
+    pub cluster_sizes: ClusterSizes,
     pub replicate: u32,
     pub shard: u32,
     pub pp: Group,
@@ -116,77 +131,87 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub fn of(plan: &Plan, site: Site) -> Result<Self, CostError> {
+    pub fn of(plan: &Plan, cluster_sizes: ClusterSizes) -> Result<Self, CostError> {
         let strategy = plan.strategy().ok_or_else(|| {
-            let message = "axes of your own do not say what is sent over them; to estimate, use `strategy` with its degrees";
-            CostError::at("axes", message)
+            let fix = message!("to estimate, use {} with its degrees", key("strategy"));
+            CostError::new("axes", "axes of your own do not say what is sent over them", fix)
         })?;
-        // A plan fills its mesh domain by domain, so strides are distances between neighbours.
-        let mut axes = Vec::with_capacity(5);
-        plan.mesh().axes().iter().rev().fold(1, |stride, axis| {
-            axes.push((axis.name(), (axis.size(), stride)));
-            stride * axis.size()
-        });
-        let run =
-            |name: &str| axes.iter().find(|axis| axis.0 == name).map_or((1, 1), |axis| axis.1);
         let [pp, replicate, shard, cp, tp] =
-            ["pp", "dp_replicate", "dp_shard", "cp", "tp"].map(run);
+            ["pp", "dp_replicate", "dp_shard", "cp", "tp"].map(|axis| run_of(plan, axis));
 
-        let mut left = plan.axis("ep")?.size();
-        let mut pool = [tp, cp, shard];
-        pool.sort_by_key(|&(_, stride)| stride);
-        let carved = pool.map(|(size, stride)| {
-            let taken = gcd(size, left);
-            left /= taken;
-            ((taken, stride), (size / taken, stride * taken))
-        });
-        let (ep, [inner, middle, outer]) = (carved.map(|c| c.0), carved.map(|c| c.1));
-
-        let group = |axis, runs: &[(u32, u32)]| Group { axis, reach: site.reach(runs) };
-        let data = |sharded: &'static str, all: &'static str, runs: [(u32, u32); 4]| match strategy
-        {
+        // The groups for parameters that are sharded over `sharded`, and replicated otherwise.
+        let data_groups = |shard_axis, all_axis, sharded: [StridedRun; 3]| match strategy {
             Strategy::Replicate => {
-                DataGroups { shards: group(sharded, &[]), replicas: group(all, &runs) }
+                let [inner, middle, outer] = sharded;
+                DataGroups {
+                    shards: cluster_sizes.group(shard_axis, &[]),
+                    replicas: cluster_sizes.group(all_axis, &[inner, middle, outer, replicate]),
+                }
             }
             _ => DataGroups {
-                shards: group(sharded, &runs[..3]),
-                replicas: group("dp_replicate", &runs[3..]),
+                shards: cluster_sizes.group(shard_axis, &sharded),
+                replicas: cluster_sizes.group("dp_replicate", &[replicate]),
             },
         };
-        let (sharded, all) =
-            if cp.0 > 1 { ("dp_shard_cp", "loss") } else { ("dp_shard", "dp_replicate") };
-        let dense = data(sharded, all, [(1, 1), cp, shard, replicate]);
-        let ep = group("ep", &ep);
-        let experts = match ep.reach.size {
-            1 => dense,
-            _ => data("edp_shard", "edp", [inner, middle, outer, replicate]),
+        let dense_runs = [StridedRun { size: 1, stride: 1 }, cp, shard];
+        let dense = match cp.size {
+            1 => data_groups("dp_shard", "dp_replicate", dense_runs),
+            _ => data_groups("dp_shard_cp", "loss", dense_runs),
         };
+        let ep_size = plan.axis("ep")?.size();
+        let (ep, edp_shard) = split_off_experts([tp, cp, shard], ep_size);
         Ok(Self {
             strategy,
-            site,
-            replicate: replicate.0,
-            shard: shard.0,
-            pp: group("pp", &[pp]),
-            cp: group("cp", &[cp]),
-            tp: group("tp", &[tp]),
-            ep,
+            cluster_sizes,
+            replicate: replicate.size,
+            shard: shard.size,
+            pp: cluster_sizes.group("pp", &[pp]),
+            cp: cluster_sizes.group("cp", &[cp]),
+            tp: cluster_sizes.group("tp", &[tp]),
+            ep: cluster_sizes.group("ep", &ep),
             dense,
-            experts,
+            experts: if ep_size == 1 { dense } else { data_groups("edp_shard", "edp", edp_shard) },
             communicators: plan.communicators().len(),
         })
     }
 
+    /// The number of data-parallel ranks.
     pub fn dp(&self) -> u32 {
         self.replicate * self.shard
     }
 
     /// `pp`, `cp`, `tp` and `ep`.
     pub fn degrees(&self) -> [u32; 4] {
-        [self.pp, self.cp, self.tp, self.ep].map(|group| group.reach.size)
+        [self.pp, self.cp, self.tp, self.ep].map(|group| group.size)
     }
 
     /// Whether weights are stored in shards and gathered for use, as FSDP does.
-    pub fn gathers(&self) -> bool {
+    pub fn shards_weights(&self) -> bool {
         !matches!(self.strategy, Strategy::Zero1 | Strategy::Replicate)
     }
+}
+
+/// A plan fills its mesh domain by domain, so an axis's stride is the distance between its members.
+fn run_of(plan: &Plan, name: &str) -> StridedRun {
+    let mut stride = 1;
+    for axis in plan.mesh().axes().iter().rev() {
+        if axis.name() == name {
+            return StridedRun { size: axis.size(), stride };
+        }
+        stride *= axis.size();
+    }
+    StridedRun { size: 1, stride: 1 }
+}
+
+/// Splits `pool` into its innermost `ep` ranks, and the rest.
+fn split_off_experts(mut pool: [StridedRun; 3], ep: u32) -> ([StridedRun; 3], [StridedRun; 3]) {
+    pool.sort_by_key(|run| run.stride);
+    let mut experts = pool;
+    let mut left = ep;
+    for (taken, rest) in experts.iter_mut().zip(&mut pool) {
+        taken.size = gcd(rest.size, left);
+        left /= taken.size;
+        *rest = StridedRun { size: rest.size / taken.size, stride: taken.span() };
+    }
+    (experts, pool)
 }

@@ -26,18 +26,21 @@ macro_rules! setters {
     )*};
 }
 
-mod advice;
+mod batch;
 #[doc(hidden)]
 pub mod calibration;
-mod case;
+
 mod error;
 mod estimate;
+mod findings;
 mod gpu;
 mod hardware;
 mod layout;
 mod memory;
 mod model;
 mod network;
+mod partition;
+mod scenario;
 mod search;
 mod step;
 #[doc(hidden)]
@@ -50,8 +53,7 @@ pub use estimate::{Band, Estimate, Workload};
 pub use gpu::Gpu;
 pub use hardware::{Hardware, Measurement};
 pub use memory::Memory;
-#[doc(hidden)]
-pub use model::Tensor;
+
 pub use model::{Model, ModelBuilder};
 pub use network::Collective;
 pub use search::{Candidate, Ranking, Search};

@@ -5,8 +5,9 @@ use serde::Serialize;
 use crate::{
     GradSync, Recompute,
     calibration::{BANDS, Constants},
-    case::{Case, Stage, Unit},
-    text::GIB,
+    gpu::GIB,
+    partition::{Stage, Unit},
+    scenario::Scenario,
 };
 
 /// The CUDA context, with the kernels and workspaces of its libraries.
@@ -14,7 +15,7 @@ const CONTEXT_BYTES: f64 = 0.6e9;
 /// NCCL's buffers for one communicator, which measure 0.5 to 0.7 GB.
 const COMMUNICATOR_BYTES: f64 = 0.6e9;
 /// Weights that train, and gradients that accumulate, are kept in fp32.
-const MASTER: f64 = 4.0;
+const MASTER_BYTES: f64 = 4.0;
 
 /// The memory of the fullest GPU, in bytes. The items from `parameters` to `context` sum to `total`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -48,14 +49,13 @@ pub struct Memory {
     pub stage: u32,
     /// The total on a GPU with room for all that the allocator would cache.
     #[serde(skip)]
-    pub(crate) unhindered: u64,
+    pub(crate) total_with_cache: u64,
 }
 
 impl Memory {
     /// What PyTorch would report as its reserved peak: all but NCCL's buffers and the context.
-    #[doc(hidden)]
     pub fn reserved(&self) -> u64 {
-        self.total - self.communicators - self.context
+        self.total.saturating_sub(self.communicators).saturating_sub(self.context)
     }
 
     pub(crate) fn fits(&self) -> bool {
@@ -63,20 +63,23 @@ impl Memory {
     }
 
     /// Whether it fits without making the allocator free its cache, which stalls the GPU.
-    pub(crate) fn fits_freely(&self) -> bool {
-        self.unhindered <= self.capacity
+    pub(crate) fn fits_with_cache(&self) -> bool {
+        self.total_with_cache <= self.capacity
     }
 
     /// Whether it still fits at the top of the error band.
-    pub(crate) fn fits_surely(&self) -> bool {
-        self.unhindered as f64 * BANDS.memory.high <= self.capacity as f64
+    pub(crate) fn fits_with_margin(&self) -> bool {
+        self.total_with_cache as f64 * BANDS.memory.high <= self.capacity as f64
     }
 }
 
-impl Case<'_> {
+impl Scenario<'_> {
     pub fn memory(&self, constants: &Constants) -> Memory {
-        let stages = self.cut.stages.iter().map(|stage| self.stage_memory(stage, constants));
-        stages.rev().max_by_key(|memory| (memory.total, memory.unhindered)).unwrap_or_default()
+        let stages = self.partition.stages.iter().map(|stage| self.stage_memory(stage, constants));
+        stages
+            .rev()
+            .max_by_key(|memory| (memory.total, memory.total_with_cache))
+            .unwrap_or_default()
     }
 
     fn stage_memory(&self, stage: &Stage, constants: &Constants) -> Memory {
@@ -87,21 +90,22 @@ impl Case<'_> {
         let logits = if stage.has_loss { logits * self.bytes_per_logit(constants) } else { 0.0 };
         // The logits are freed before any layer is computed again, so only the larger counts.
         let working = self.working_set();
-        let passing = [
+        let transient = [
             self.gathered(stage),
             kept + (working - logits).max(0.0),
             kept * (in_flight - 1.0),
             logits,
         ];
-        // The allocator keeps the blocks of the smaller, and holes in all that comes and goes.
-        // It gives them back rather than fail.
+        // The allocator caches the blocks of whichever of those two is smaller, and fragments of all
+        // transient memory. It frees its cache rather than fail.
         let cached =
-            whole_bytes(working.min(logits) + passing.iter().sum::<f64>() * constants.slack);
-        let [gathered, activations, pipeline, logits] = passing.map(whole_bytes);
+            whole_bytes(working.min(logits) + transient.iter().sum::<f64>() * constants.slack);
+        let [gathered, activations, pipeline, logits] = transient.map(whole_bytes);
         let communicators = whole_bytes(self.layout().communicators as f64 * COMMUNICATOR_BYTES);
         let context = whole_bytes(CONTEXT_BYTES);
         let state = [parameters, gradients, optimizer, communicators, context];
-        let needed = passing.map(whole_bytes).into_iter().chain(state).fold(0, u64::saturating_add);
+        let needed =
+            transient.map(whole_bytes).into_iter().chain(state).fold(0, u64::saturating_add);
         let capacity = whole_bytes(self.workload.gpu.memory_gib * GIB);
         let slack = cached.min(capacity.saturating_sub(needed));
         Memory {
@@ -117,7 +121,7 @@ impl Case<'_> {
             communicators,
             context,
             capacity,
-            unhindered: needed.saturating_add(cached),
+            total_with_cache: needed.saturating_add(cached),
             stage: stage.index,
         }
     }
@@ -125,45 +129,49 @@ impl Case<'_> {
     fn bytes_per_logit(&self, constants: &Constants) -> f64 {
         match self.training().fused_loss {
             // The logits and their gradient.
-            Some(true) => 2.0 * self.width(),
+            Some(true) => 2.0 * self.element_bytes(),
             _ => constants.loss_bytes,
         }
     }
 
-    /// The parameters of a stage, by some measure of a unit.
+    /// The parameters of a stage, where `measure` gives those of a unit: whole, or one shard.
     pub fn stage_params(&self, stage: &Stage, measure: impl Fn(&Unit) -> f64) -> f64 {
-        f64::from(stage.layers) * measure(&self.cut.layer) + measure(&stage.root)
+        f64::from(stage.layers) * measure(&self.partition.layer) + measure(&stage.root)
     }
 
-    /// Parameters, gradients and optimizer state.
+    /// The bytes of the parameters, the gradients and the optimizer's state.
     pub fn state(&self, stage: &Stage) -> [f64; 3] {
-        let (width, trained) = (self.width(), self.training().trained_share());
+        let width = self.element_bytes();
+        let trained = self.training().trained_share();
         let moments = self.training().optimizer_bytes();
         let shard = self.stage_params(stage, Unit::shard);
-        if self.layout().gathers() {
-            let stored = trained * MASTER + (1.0 - trained) * width;
-            return [stored, trained * MASTER, trained * moments].map(|bytes| bytes * shard);
+        if self.layout().shards_weights() {
+            let stored = trained * MASTER_BYTES + (1.0 - trained) * width;
+            return [stored, trained * MASTER_BYTES, trained * moments].map(|bytes| bytes * shard);
         }
         let whole = self.stage_params(stage, Unit::whole);
-        let master = if width < MASTER { MASTER } else { 0.0 };
-        [whole * width, whole * trained * MASTER, shard * trained * (master + moments)]
+        let master = if width < MASTER_BYTES { MASTER_BYTES } else { 0.0 };
+        [whole * width, whole * trained * MASTER_BYTES, shard * trained * (master + moments)]
     }
 
+    /// The bytes of whole weights and gradients that exist beside the stored ones.
     fn gathered(&self, stage: &Stage) -> f64 {
-        let (layout, width, trained) =
-            (self.layout(), self.width(), self.training().trained_share());
-        let (layer, root) = (self.cut.layer.whole(), stage.root.whole());
+        let layout = self.layout();
+        let width = self.element_bytes();
+        let trained = self.training().trained_share();
+        let layer = self.partition.layer.whole();
+        let root = stage.root.whole();
         let all = self.stage_params(stage, Unit::whole);
         // The backward pass makes whole gradients before they are summed into the stored ones.
         // FSDP frees each unit's at once.
         let fresh_gradient = trained * width * layer.max(root);
-        if !layout.gathers() {
-            return if width < MASTER { trained * width * all } else { fresh_gradient };
+        if !layout.shards_weights() {
+            return if width < MASTER_BYTES { trained * width * all } else { fresh_gradient };
         }
-        let shards = layout.dense.shards.reach.size;
-        let weights = match self.cut.regather.ranks(shards, false) {
+        let shards = layout.dense.shards.size;
+        let weights = match self.partition.regather.ranks(shards, false) {
             // Unsharded fp32 weights are used where they are.
-            _ if shards == 1 && width == MASTER => 0.0,
+            _ if shards == 1 && width == MASTER_BYTES => 0.0,
             // Only weights that train need a narrower copy.
             _ if shards == 1 => trained * all,
             1 => all,
@@ -173,14 +181,15 @@ impl Case<'_> {
                 all.min(root + 2.0 * layer + partly)
             }
         };
-        let accumulated = match self.cut.grad_sync {
+        let accumulated = match self.partition.grad_sync {
             GradSync::Last if self.batch.accum > 1 => {
                 (all - self.stage_params(stage, Unit::shard)).max(0.0)
             }
             _ => 0.0,
         };
-        let scatter_input = if shards > 1 { self.reduce_width() * layer.max(root) } else { 0.0 };
-        weights * width + fresh_gradient + trained * (scatter_input + accumulated * MASTER)
+        let scatter_input =
+            if shards > 1 { self.reduce_element_bytes() * layer.max(root) } else { 0.0 };
+        weights * width + fresh_gradient + trained * (scatter_input + accumulated * MASTER_BYTES)
     }
 
     /// The bytes of every intermediate of one layer's forward pass that its backward pass reads.
@@ -197,8 +206,8 @@ impl Case<'_> {
         let split = (4.0 + routed) * f64::from(shape.hidden)
             + 2.0 * shape.query_width()
             + mlp_tensors * shape.active_ffn();
-        let keys = 2.0 * shape.key_width(self.layout().tp.reach.size);
-        self.tokens() * self.width() * (split / self.tp() + keys)
+        let keys = 2.0 * shape.key_width(self.layout().tp.size);
+        self.tokens() * self.element_bytes() * (split / self.tp() + keys)
     }
 
     /// The two inputs that tensor parallelism gathers, beyond this rank's own part of them.
@@ -213,26 +222,26 @@ impl Case<'_> {
         if self.recompute == Recompute::Selective {
             // Queries, values, the attention output, and the first and last products of the MLP.
             let split = (2.0 * shape.query_width() + shape.active_ffn()) / self.tp();
-            let values = shape.key_width(self.layout().tp.reach.size);
-            return 2.0 * input + self.tokens() * self.width() * (split + values);
+            let values = shape.key_width(self.layout().tp.size);
+            return 2.0 * input + self.tokens() * self.element_bytes() * (split + values);
         }
         let inputs = if self.regathers_inputs() { 0.0 } else { self.gathered_inputs() };
         let all = self.intermediates(self.training().is_compiled()) + inputs;
-        self.redone() * input + (1.0 - self.redone()) * all
+        self.recomputed() * input + (1.0 - self.recomputed()) * all
     }
 
-    /// A layer that is computed again, with its gradients. Those of a layer that was kept take the
-    /// place of what the backward pass has already freed.
+    /// The bytes of the layer that is being recomputed, with its activation gradients. Without
+    /// recomputation those gradients reuse memory that the backward pass has already freed.
     fn working_set(&self) -> f64 {
         let layer = self.intermediates(self.training().is_compiled()) + self.gathered_inputs();
-        let dropped = self.recompute == Recompute::Selective || self.redone() > 0.0;
-        let others = f64::from(self.layout().cp.reach.size - 1);
+        let dropped = self.recompute == Recompute::Selective || self.recomputed() > 0.0;
+        let others = f64::from(self.layout().cp.size - 1);
         layer * if dropped { 2.0 } else { 0.0 } + self.keys_and_values() * others.min(2.0)
     }
 
     /// The keys and values of one layer for this rank's part of a micro-batch.
     pub fn keys_and_values(&self) -> f64 {
-        2.0 * self.tokens() * self.shape().key_width(self.layout().tp.reach.size) * self.width()
+        2.0 * self.tokens() * self.shape().key_width(self.layout().tp.size) * self.element_bytes()
     }
 }
 

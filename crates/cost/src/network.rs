@@ -8,7 +8,7 @@ use crate::{
     Gpu, Hardware, Measurement,
     calibration::Constants,
     gpu::PCIE_GB_S,
-    layout::{Reach, Site},
+    layout::{ClusterSizes, Group},
 };
 
 /// A way that a group moves data.
@@ -44,6 +44,7 @@ pub(crate) struct Network {
     between_islands: f64,
     /// One rank's share of its node's NICs, since every group of an axis sends at once.
     rank_share: f64,
+    /// The time to start a collective.
     start: f64,
     link_hop: f64,
     network_hop: f64,
@@ -51,15 +52,21 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub fn new(gpu: &Gpu, hardware: &Hardware, site: &Site, constants: &Constants) -> Self {
-        let (link, between_islands) = links(gpu, hardware, site, constants);
-        let node_gb_s = hardware.network_gbps.map(|gbps| gbps / 8.0).or(hardware.wiring.network);
-        let line_rate =
-            node_gb_s.map_or(gpu.network_gbps_per_gpu / 8.0, |all| all / f64::from(site.node));
+    pub fn new(
+        gpu: &Gpu,
+        hardware: &Hardware,
+        cluster_sizes: &ClusterSizes,
+        constants: &Constants,
+    ) -> Self {
+        let LinkRates { link, between_islands } =
+            link_rates(gpu, hardware, cluster_sizes, constants);
+        let node_gb_s = hardware.network_gbps.map(|gbps| gbps / 8.0).or(hardware.topology.network);
+        let line_rate = node_gb_s
+            .map_or(gpu.network_gbps_per_gpu / 8.0, |all| all / f64::from(cluster_sizes.node));
         let expected = line_rate * constants.network_efficiency;
         let measured = |test: &Measurement| {
-            let share = test.domain_gb_s() / f64::from(site.domain);
-            // A test that ran at the speed of NVLink shows only the least that the NICs can do.
+            let share = test.domain_gb_s() / f64::from(cluster_sizes.domain);
+            // A test that NVLink limited gives only a lower bound on the NICs' rate.
             let is_floor = test.ranks > test.domains && test.busbw_gb_s >= link;
             if is_floor { share.max(expected) } else { share }
         };
@@ -76,22 +83,22 @@ impl Network {
         }
     }
 
-    /// What a collective adds when nothing is queued behind it: hosts drift apart, and all wait for the last.
-    pub fn straggling(&self, reach: Reach) -> f64 {
-        if reach.local < reach.size { f64::from(reach.size - 1) * self.straggler } else { 0.0 }
+    /// The extra time of a blocking collective: hosts drift apart, and all wait for the last.
+    pub fn straggler_wait(&self, group: Group) -> f64 {
+        if group.crosses_domains() { f64::from(group.size - 1) * self.straggler } else { 0.0 }
     }
 
     /// `bytes` is the whole buffer: a gather's output, or a scatter's input.
-    pub fn seconds(&self, collective: Collective, reach: Reach, bytes: f64) -> f64 {
-        let [size, local, domains] = [reach.size, reach.local, reach.domains()].map(f64::from);
-        let link = match reach.crosses_islands {
+    pub fn seconds(&self, collective: Collective, group: Group, bytes: f64) -> f64 {
+        let [size, local, domains] = [group.size, group.local, group.domains()].map(f64::from);
+        let link = match group.crosses_islands {
             true => self.link.min(self.between_islands),
             false => self.link,
         };
-        let leaves = reach.local < reach.size;
-        let hop = if leaves { self.network_hop } else { self.link_hop };
-        let on_links = |bytes: f64| if reach.local > 1 { bytes / link } else { 0.0 };
-        let on_nics = |bytes: f64| if leaves { bytes / self.rank_share } else { 0.0 };
+        let uses_network = group.crosses_domains();
+        let hop = if uses_network { self.network_hop } else { self.link_hop };
+        let on_links = |bytes: f64| if group.local > 1 { bytes / link } else { 0.0 };
+        let on_nics = |bytes: f64| if uses_network { bytes / self.rank_share } else { 0.0 };
         let others = |count: f64| bytes * (count - 1.0) / count;
         let (latency, links, nics) = match collective {
             // A ring moves in step, so each of its steps takes as long as its slowest hop.
@@ -112,28 +119,45 @@ impl Network {
     }
 }
 
-/// The GB/s of a ring within a domain or island, and of one across the islands of a node.
-fn links(gpu: &Gpu, hardware: &Hardware, site: &Site, constants: &Constants) -> (f64, f64) {
-    let wiring = hardware.wiring;
-    let own = gpu.link_gb_s * if gpu.nvlink { constants.link_efficiency } else { 1.0 };
-    // NCCL plans rings over PCIe for more than they measure.
-    let pcie = wiring.node.unwrap_or(f64::INFINITY).min(if gpu.nvlink { PCIE_GB_S } else { own });
-    let wired = if wiring.lacks_nvlink { Some(pcie) } else { wiring.island };
-    let link = wired.filter(|_| hardware.link_gb_s.is_none()).unwrap_or(own);
+/// The GB/s of rings that do not use the network.
+struct LinkRates {
+    /// Within a domain or island.
+    link: f64,
+    /// Across the islands of a node.
+    between_islands: f64,
+}
+
+fn link_rates(
+    gpu: &Gpu,
+    hardware: &Hardware,
+    cluster_sizes: &ClusterSizes,
+    constants: &Constants,
+) -> LinkRates {
+    let topology = hardware.topology;
+    let catalogue = gpu.link_gb_s * if gpu.nvlink { constants.link_efficiency } else { 1.0 };
+    // NCCL rates rings over PCIe higher than they measure, so its figure is capped.
+    let pcie =
+        topology.node.unwrap_or(f64::INFINITY).min(if gpu.nvlink { PCIE_GB_S } else { catalogue });
+    let from_topology = if topology.lacks_nvlink { Some(pcie) } else { topology.island };
+    let link = from_topology.filter(|_| hardware.link_gb_s.is_none()).unwrap_or(catalogue);
     let measured = |across_islands: bool| {
-        let spans = |test: &Measurement| site.island.is_some_and(|island| test.ranks > island);
+        let spans =
+            |test: &Measurement| cluster_sizes.island.is_some_and(|island| test.ranks > island);
         let tests = hardware
             .measured
             .iter()
             .filter(|test| test.domains == 1 && spans(test) == across_islands);
-        // Switches that reduce make an all-reduce faster than any ring.
+        // With NVLS an all-reduce can measure more than any ring carries.
         let ring = |test: &Measurement| match test.collective {
-            Collective::AllReduce if gpu.nvlink => test.busbw_gb_s.min(own),
+            Collective::AllReduce if gpu.nvlink => test.busbw_gb_s.min(catalogue),
             _ => test.busbw_gb_s,
         };
         tests.map(ring).min_by(f64::total_cmp)
     };
-    (measured(false).unwrap_or(link), measured(true).unwrap_or(pcie))
+    LinkRates {
+        link: measured(false).unwrap_or(link),
+        between_islands: measured(true).unwrap_or(pcie),
+    }
 }
 
 impl Measurement {

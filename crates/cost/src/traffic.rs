@@ -1,14 +1,17 @@
 //! The collectives of a step.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use crate::{
     Collective::{self, AllGather, AllReduce, AllToAll, ReduceScatter},
     GradSync, Precision, Recompute,
-    case::{Case, Stage, Unit},
     layout::Group,
     memory::whole_bytes,
     network::Network,
+    partition::{Stage, Unit},
+    scenario::Scenario,
 };
 
 /// The calls of one collective over one axis, in one step, on a rank of the first pipeline stage.
@@ -32,17 +35,17 @@ pub struct Traffic {
 /// When a collective runs, which decides what can hide it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// Beside the forward pass of each micro-batch.
+    /// Overlaps the forward pass of each micro-batch.
     Forward,
-    /// Beside the backward pass of each micro-batch.
+    /// Overlaps the backward pass of each micro-batch.
     Backward,
-    /// Beside the step's first forward pass.
+    /// Overlaps the step's first forward pass.
     FirstForward,
-    /// Beside the step's last backward pass.
+    /// Overlaps the step's last backward pass.
     LastBackward,
-    /// Beside the attention of each micro-batch.
+    /// Overlaps the attention of each micro-batch.
     Attention,
-    /// Beside the matrix products of each micro-batch.
+    /// Overlaps the matrix products of each micro-batch.
     Products,
     /// In each micro-batch, while compute waits.
     Blocking,
@@ -58,17 +61,18 @@ impl Phase {
     }
 }
 
-/// Equal calls, made for one unit each time that its phase comes.
+/// Equal calls of one collective, which a unit makes each time that `phase` comes. `bytes` is the
+/// size of one call.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Flow {
+pub(crate) struct CollectiveCalls {
     pub phase: Phase,
     pub collective: Collective,
     pub group: Group,
-    pub calls: f64,
+    pub count: f64,
     pub bytes: f64,
 }
 
-impl Flow {
+impl CollectiveCalls {
     /// Whether the whole group enters it between two kernels of a layer.
     pub fn is_inline(&self) -> bool {
         matches!(self.phase, Phase::Blocking | Phase::Products)
@@ -76,62 +80,77 @@ impl Flow {
     }
 
     pub fn seconds(&self, network: &Network) -> f64 {
-        let waits = if self.is_inline() { network.straggling(self.group.reach) } else { 0.0 };
-        self.calls * (network.seconds(self.collective, self.group.reach, self.bytes) + waits)
+        let waits = if self.is_inline() { network.straggler_wait(self.group) } else { 0.0 };
+        self.count * (network.seconds(self.collective, self.group, self.bytes) + waits)
     }
 }
 
-/// Passes on the flows that move data.
+#[derive(Default)]
+struct Totals {
+    calls: f64,
+    bytes: f64,
+    seconds: f64,
+}
+
+/// Passes collectives on to a callback, except those that move no data.
 struct Sink<F>(F);
 
-impl<F: FnMut(Flow)> Sink<F> {
-    fn add(&mut self, phase: Phase, collective: Collective, group: Group, calls: f64, bytes: f64) {
-        if group.reach.size > 1 && calls > 0.0 {
-            (self.0)(Flow { phase, collective, group, calls, bytes });
+impl<F: FnMut(CollectiveCalls)> Sink<F> {
+    fn add(&mut self, phase: Phase, collective: Collective, group: Group, count: f64, bytes: f64) {
+        if group.size > 1 && count > 0.0 {
+            (self.0)(CollectiveCalls { phase, collective, group, count, bytes });
         }
     }
 }
 
-impl Case<'_> {
-    pub fn reduce_width(&self) -> f64 {
-        let usual = if self.layout().gathers() { self.width() } else { Precision::Fp32.bytes() };
+impl Scenario<'_> {
+    /// The bytes of one element of a gradient that is being reduced.
+    pub fn reduce_element_bytes(&self) -> f64 {
+        let usual = if self.layout().shards_weights() {
+            self.element_bytes()
+        } else {
+            Precision::Fp32.bytes()
+        };
         self.training().reduce_precision.map_or(usual, Precision::bytes)
     }
 
-    pub fn layer_flows(&self, mut each: impl FnMut(Flow)) {
-        self.state_flows(&self.cut.layer, false, &mut each);
-        let (mut sink, layout) = (Sink(each), self.layout());
+    /// Calls `each` with every collective of one layer.
+    pub fn layer_collectives(&self, mut each: impl FnMut(CollectiveCalls)) {
+        self.state_collectives(&self.partition.layer, false, &mut each);
+        let mut sink = Sink(each);
+        let layout = self.layout();
 
         // Attention and the MLP each gather the sequence and scatter it again, in both passes.
-        let redone = self.redone();
+        let recomputed = self.recomputed();
         let phase = if self.training().overlap_tp == Some(true) {
             Phase::Products
         } else {
             Phase::Blocking
         };
-        let blocks = if layout.ep.reach.size > 1 { 1.0 } else { 2.0 };
+        let blocks = if layout.ep.size > 1 { 1.0 } else { 2.0 };
         for collective in [AllGather, ReduceScatter] {
-            sink.add(phase, collective, layout.tp, blocks * (2.0 + redone), self.residual());
+            sink.add(phase, collective, layout.tp, blocks * (2.0 + recomputed), self.residual());
         }
         if self.regathers_inputs() {
             let selective = self.recompute == Recompute::Selective;
             let phase = if selective { phase } else { Phase::Products };
-            sink.add(phase, AllGather, layout.tp, blocks * (1.0 - redone), self.residual());
+            sink.add(phase, AllGather, layout.tp, blocks * (1.0 - recomputed), self.residual());
         }
 
-        let keys = self.keys_and_values() * f64::from(layout.cp.reach.size);
-        sink.add(Phase::Attention, AllGather, layout.cp, 2.0 + self.attention_redone(), keys);
+        let keys = self.keys_and_values() * f64::from(layout.cp.size);
+        sink.add(Phase::Attention, AllGather, layout.cp, 2.0 + self.attention_recomputed(), keys);
         sink.add(Phase::Attention, ReduceScatter, layout.cp, 1.0, keys);
 
         let top_k = self.shape().experts.map_or(0, |experts| experts.top_k);
         let routed = self.residual() / self.tp() * f64::from(top_k);
-        sink.add(Phase::Blocking, AllToAll, layout.ep, 2.0 * (2.0 + redone), routed);
+        sink.add(Phase::Blocking, AllToAll, layout.ep, 2.0 * (2.0 + recomputed), routed);
     }
 
-    /// What a stage sends beside the flows of its layers.
-    pub fn root_flows(&self, stage: &Stage, mut each: impl FnMut(Flow)) {
-        self.state_flows(&stage.root, true, &mut each);
-        let (mut sink, layout) = (Sink(each), self.layout());
+    /// Calls `each` with every collective of a stage outside its layers.
+    pub fn root_collectives(&self, stage: &Stage, mut each: impl FnMut(CollectiveCalls)) {
+        self.state_collectives(&stage.root, true, &mut each);
+        let mut sink = Sink(each);
+        let layout = self.layout();
         let ends = f64::from(u8::from(stage.index == 0) + u8::from(stage.has_loss));
         for collective in [AllGather, ReduceScatter] {
             sink.add(Phase::Blocking, collective, layout.tp, ends, self.residual());
@@ -140,61 +159,63 @@ impl Case<'_> {
         sink.add(Phase::Blocking, Collective::Send, layout.pp, sends, self.residual() / self.tp());
     }
 
-    /// The gathers of a unit's weights and the sums of its gradients.
-    pub fn state_flows(&self, unit: &Unit, is_root: bool, each: impl FnMut(Flow)) {
+    /// Calls `each` with the all-gathers of a unit's weights and the reductions of its gradients.
+    pub fn state_collectives(&self, unit: &Unit, is_root: bool, each: impl FnMut(CollectiveCalls)) {
         let mut sink = Sink(each);
-        let (layout, trained) = (self.layout(), self.training().trained_share());
-        let (scatter, reduce) = match self.cut.grad_sync {
+        let layout = self.layout();
+        let trained = self.training().trained_share();
+        let (scatter, reduce) = match self.partition.grad_sync {
             GradSync::Every => (Phase::Backward, Phase::Backward),
             GradSync::AllReduceLast => (Phase::Backward, Phase::LastBackward),
             GradSync::Last => (Phase::LastBackward, Phase::LastBackward),
         };
         for (part, groups) in unit.parts(layout) {
             let shards = groups.shards;
-            let padded = part.shard * f64::from(shards.reach.size);
-            let weights = padded * self.width();
-            if layout.gathers() {
-                let ranks = self.cut.regather.ranks(shards.reach.size, is_root);
+            let padded = part.shard * f64::from(shards.size);
+            let weights = padded * self.element_bytes();
+            if layout.shards_weights() {
+                let ranks = self.partition.regather.ranks(shards.size, is_root);
                 // A pipeline keeps what it gathered for all its micro-batches.
-                let kept = ranks == 1 && layout.pp.reach.size > 1;
+                let kept = ranks == 1 && layout.pp.size > 1;
                 let phase = if kept { Phase::FirstForward } else { Phase::Forward };
                 sink.add(phase, AllGather, shards, 1.0, weights);
-                let nearby = Group { reach: shards.reach.innermost(ranks), ..shards };
+                let nearby = shards.innermost(ranks);
                 sink.add(Phase::Backward, AllGather, nearby, 1.0, weights);
             } else {
                 sink.add(Phase::AfterStep, AllGather, shards, 1.0, weights * trained);
             }
-            let gradient = trained * self.reduce_width();
+            let gradient = trained * self.reduce_element_bytes();
             sink.add(scatter, ReduceScatter, shards, 1.0, padded * gradient);
             sink.add(reduce, AllReduce, groups.replicas, 1.0, part.shard * gradient);
         }
     }
 
     /// The share of the layers whose attention runs again in the backward pass.
-    pub fn attention_redone(&self) -> f64 {
-        if self.recompute == Recompute::Attention { 1.0 } else { self.redone() }
+    pub fn attention_recomputed(&self) -> f64 {
+        if self.recompute == Recompute::Attention { 1.0 } else { self.recomputed() }
     }
 
     pub fn traffic(&self, network: &Network) -> Vec<Traffic> {
-        let stage = &self.cut.stages[0];
-        let mut sums: Vec<(_, [f64; 3])> = Vec::new();
-        let mut add = |flow: Flow, units: f64| {
-            let times = units * if flow.phase.is_once() { 1.0 } else { self.batch.accum.into() };
-            let key = (flow.group.axis, flow.collective, flow.group.reach.size);
-            let amounts = [flow.calls, flow.calls * flow.bytes, flow.seconds(network)];
-            let at = sums.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
-                sums.push((key, [0.0; 3]));
-                sums.len() - 1
-            });
-            sums[at].1.iter_mut().zip(amounts).for_each(|(sum, amount)| *sum += times * amount);
+        let stage = &self.partition.stages[0];
+        let mut totals: BTreeMap<_, Totals> = BTreeMap::new();
+        let mut add = |calls: CollectiveCalls, units: f64| {
+            let times = units * if calls.phase.is_once() { 1.0 } else { self.batch.accum.into() };
+            let total =
+                totals.entry((calls.group.axis, calls.collective, calls.group.size)).or_default();
+            total.calls += times * calls.count;
+            total.bytes += times * (calls.count * calls.bytes);
+            total.seconds += times * calls.seconds(network);
         };
-        self.layer_flows(|flow| add(flow, stage.layers.into()));
-        self.root_flows(stage, |flow| add(flow, 1.0));
-        sums.sort_by_key(|&(key, _)| key);
-        let row = |((axis, collective, group_size), [count, bytes, seconds]): (_, [f64; 3])| {
-            let (count, bytes) = (count.round() as u64, whole_bytes(bytes));
-            Traffic { axis, collective, group_size, count, bytes, seconds }
+        self.layer_collectives(|calls| add(calls, stage.layers.into()));
+        self.root_collectives(stage, |calls| add(calls, 1.0));
+        let row = |((axis, collective, group_size), total): (_, Totals)| Traffic {
+            axis,
+            collective,
+            group_size,
+            count: total.calls.round() as u64,
+            bytes: whole_bytes(total.bytes),
+            seconds: total.seconds,
         };
-        sums.into_iter().map(row).collect()
+        totals.into_iter().map(row).collect()
     }
 }

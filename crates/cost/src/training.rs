@@ -2,11 +2,14 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{
-    CostError,
-    error::count,
-    text::{Names, look_up, name_of},
+use util::{
+    key, message,
+    parse::{DTYPE_MODULES, Named},
+    setting,
+    text::{quoted, suggest},
 };
+
+use crate::{CostError, error::check_count};
 
 /// The batch, the precision and the other choices that set the cost of a step. They are checked by
 /// [`Workload::new`](crate::Workload::new). A search keeps whatever is set here.
@@ -112,7 +115,8 @@ impl Training {
 
     /// The model chunks on each rank of a pipeline.
     pub(crate) fn chunks(&self) -> u32 {
-        self.virtual_stages.unwrap_or(1 + u32::from(self.schedule == Some(Schedule::Interleaved)))
+        let is_interleaved = self.schedule == Some(Schedule::Interleaved);
+        self.virtual_stages.unwrap_or(if is_interleaved { 2 } else { 1 })
     }
 
     pub(crate) fn check(&self, layers: u32) -> Result<(), CostError> {
@@ -123,60 +127,64 @@ impl Training {
             ("global_batch", self.global_batch),
             ("virtual_stages", self.virtual_stages),
         ];
-        for (key, value) in counts {
-            value.map(|value| count(key, value)).transpose()?;
+        for (name, value) in counts {
+            if let Some(value) = value {
+                check_count(name, value)?;
+            }
         }
-        let refuse = |key, message: String| Err(CostError::at(key, message));
         if let Some(share) = self.trainable.filter(|&share| !(share > 0.0 && share <= 1.0)) {
+            let cause = message!("{} is {share:?}", key("trainable"));
             let fix = "use a share above 0 and up to 1, such as 0.01";
-            return refuse("trainable", format!("`trainable` is {share:?}; {fix}"));
+            return Err(CostError::new("trainable", cause, fix));
         }
         if self.reduce_precision == Some(Precision::Fp8) {
-            let message = "summing gradients in fp8 is not modelled; use bf16, fp16 or fp32";
-            return refuse("reduce_precision", message.to_owned());
+            let cause = "summing gradients in fp8 is not modelled";
+            return Err(CostError::new("reduce_precision", cause, "use bf16, fp16 or fp32"));
         }
         if let Some(Recompute::Layers(some)) = self.recompute
             && some > layers
         {
-            let message = format!("cannot recompute {some} of {layers} layers; lower `recompute`");
-            return refuse("recompute", message);
+            let cause = format!("cannot recompute {some} of {layers} layers");
+            let fix = message!("lower {}", key("recompute"));
+            return Err(CostError::new("recompute", cause, fix).with_size("layers", layers));
         }
-        match (self.schedule, self.chunks()) {
-            (Some(schedule @ (Schedule::OneFOneB | Schedule::GPipe)), chunks @ 2..) => refuse(
-                "virtual_stages",
-                format!(
-                    "{schedule} has 1 stage on each rank, not {chunks}; set `schedule = \"interleaved\"`"
-                ),
-            ),
-            _ => Ok(()),
+        if let Some(schedule @ (Schedule::OneFOneB | Schedule::GPipe)) = self.schedule
+            && self.chunks() > 1
+        {
+            let cause = format!("{schedule} has 1 stage on each rank, not {}", self.chunks());
+            let fix = message!("set {}", setting("schedule", Schedule::Interleaved));
+            return Err(CostError::new("virtual_stages", cause, fix));
         }
+        Ok(())
     }
 }
 
-/// Parses and prints an enum by its table of names.
-macro_rules! named {
-    ($kind:ident, $key:literal, $names:expr) => {
-        impl $kind {
-            const NAMES: &Names<Self> = $names;
-        }
+/// The error for a `name` that `setting` does not take. `others` follows the list of known names.
+fn unknown_name<T: Named>(setting: &'static str, name: &str, others: &str) -> CostError {
+    let cause = message!("{} is {}, which is not modelled", key(setting), quoted(name));
+    CostError::new(setting, cause, suggest(name, T::main_names()) + others)
+}
 
+/// Parses and prints the enum that the setting `$key` takes, by its table of names.
+macro_rules! by_name {
+    ($kind:ident, $key:literal) => {
         impl FromStr for $kind {
             type Err = CostError;
 
             fn from_str(name: &str) -> Result<Self, CostError> {
-                look_up($key, name, Self::NAMES)
+                Self::from_name(name).ok_or_else(|| unknown_name::<Self>($key, name, ""))
             }
         }
 
         impl fmt::Display for $kind {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(name_of(self, Self::NAMES))
+                f.pad(self.main_name())
             }
         }
     };
 }
 
-/// A number format.
+/// A number format. It also parses from the names of Python's types, such as `torch.bfloat16`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -190,16 +198,16 @@ pub enum Precision {
     Fp8,
 }
 
-named!(
-    Precision,
-    "precision",
-    &[
-        (Self::Fp32, &["fp32", "float32", "tf32"]),
+impl Named for Precision {
+    const NAMES: &[(Self, &[&str])] = &[
+        (Self::Fp32, &["fp32", "float32", "f32", "tf32"]),
         (Self::Bf16, &["bf16", "bfloat16", "bf16-mixed"]),
-        (Self::Fp16, &["fp16", "float16", "16-mixed"]),
-        (Self::Fp8, &["fp8", "float8"]),
-    ]
-);
+        (Self::Fp16, &["fp16", "float16", "f16", "half", "16-mixed"]),
+        (Self::Fp8, &["fp8", "float8", "float8_e4m3fn", "float8_e5m2"]),
+    ];
+    const PREFIXES: &[&str] = DTYPE_MODULES;
+}
+by_name!(Precision, "precision");
 
 impl Precision {
     /// The width of an activation or a gathered weight.
@@ -224,19 +232,19 @@ pub enum Optimizer {
     Sgd,
 }
 
-named!(
-    Optimizer,
-    "optimizer",
-    &[
+impl Named for Optimizer {
+    const NAMES: &[(Self, &[&str])] = &[
         (Self::AdamW, &["adamw", "adam", "lamb"]),
         (Self::AdamW8Bit, &["adamw-8bit", "adam-8bit"]),
         (Self::Momentum, &["momentum", "sgd-momentum", "lion"]),
         (Self::Adafactor, &["adafactor"]),
         (Self::Sgd, &["sgd"]),
-    ]
-);
+    ];
+}
+by_name!(Optimizer, "optimizer");
 
 impl Optimizer {
+    /// The bytes of state for each weight.
     pub(crate) fn bytes(self) -> f64 {
         match self {
             Self::AdamW => 8.0,
@@ -259,15 +267,14 @@ pub enum Schedule {
     GPipe,
 }
 
-named!(
-    Schedule,
-    "schedule",
-    &[
+impl Named for Schedule {
+    const NAMES: &[(Self, &[&str])] = &[
         (Self::OneFOneB, &["1f1b"]),
         (Self::Interleaved, &["interleaved", "interleaved-1f1b"]),
         (Self::GPipe, &["gpipe", "afab"]),
-    ]
-);
+    ];
+}
+by_name!(Schedule, "schedule");
 
 /// Which micro-batches sum their gradients across ranks. Where gradients are not sharded, they
 /// are summed on the last unless this is [`Every`](Self::Every).
@@ -282,15 +289,14 @@ pub enum GradSync {
     Last,
 }
 
-named!(
-    GradSync,
-    "grad_sync",
-    &[
+impl Named for GradSync {
+    const NAMES: &[(Self, &[&str])] = &[
         (Self::Every, &["every"]),
         (Self::AllReduceLast, &["all-reduce-last"]),
         (Self::Last, &["last"]),
-    ]
-);
+    ];
+}
+by_name!(GradSync, "grad_sync");
 
 /// What becomes of gathered weights between the forward and the backward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -322,15 +328,17 @@ pub enum Recompute {
     Full,
 }
 
-impl Recompute {
-    const NAMES: &Names<Self> = &[
+impl Named for Recompute {
+    const NAMES: &[(Self, &[&str])] = &[
         (Self::None, &["none", "false"]),
         (Self::Attention, &["attention", "attention_only"]),
         (Self::Selective, &["selective", "selective_op"]),
         (Self::Alternate, &["alternate", "selective_layer"]),
         (Self::Full, &["full", "true"]),
     ];
+}
 
+impl Recompute {
     /// The share of the layers that run their whole forward pass again.
     pub(crate) fn whole_layers(self, layers: u32) -> f64 {
         let again = match self {
@@ -351,8 +359,8 @@ impl FromStr for Recompute {
         if let Some(Ok(layers)) = lower.strip_prefix("layers:").map(|n| n.trim().parse()) {
             return Ok(Self::Layers(layers));
         }
-        look_up("recompute", name, Self::NAMES)
-            .map_err(|error| CostError::at("recompute", format!("{error}, or layers:N")))
+        Self::from_name(name)
+            .ok_or_else(|| unknown_name::<Self>("recompute", name, ", or layers:N"))
     }
 }
 
@@ -360,7 +368,7 @@ impl fmt::Display for Recompute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Layers(layers) => f.pad(&format!("layers:{layers}")),
-            _ => f.pad(name_of(self, Self::NAMES)),
+            _ => f.pad(self.main_name()),
         }
     }
 }

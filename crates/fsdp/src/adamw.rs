@@ -9,7 +9,7 @@ use crate::{
     error::{Result, zeros},
 };
 
-/// What outlives a step, for one rank's block of a bundle. Padding stays zero.
+/// The master weights and AdamW's two moments, for one rank's block of a bucket. Padding stays zero.
 pub(crate) struct State {
     pub master: Vec<f32>,
     pub mean: Vec<f32>,
@@ -33,8 +33,8 @@ impl State {
 /// The factors of one step.
 pub(crate) struct Update {
     gradient_scale: f32,
-    /// 1 - beta, taken before rounding.
-    uptake: [f32; 2],
+    /// Subtracted in `f64`, since 0.999 is not exact in `f32`.
+    one_minus_beta: [f32; 2],
     step_size: f32,
     root_correction: f32,
     epsilon: f32,
@@ -47,7 +47,7 @@ impl Update {
         let corrections = options.betas.map(|beta| 1.0 - beta.powf(step as f64));
         Self {
             gradient_scale: gradient_scale as f32,
-            uptake: options.betas.map(|beta| (1.0 - beta) as f32),
+            one_minus_beta: options.betas.map(|beta| (1.0 - beta) as f32),
             step_size: (learning_rate / corrections[0]) as f32,
             root_correction: corrections[1].sqrt().recip() as f32,
             epsilon: options.epsilon as f32,
@@ -63,8 +63,8 @@ impl Update {
             master.iter_mut().zip(&gradient[range]).zip(moments)
         {
             let gradient = gradient * self.gradient_scale;
-            *mean += self.uptake[0] * (gradient - *mean);
-            *mean_square += self.uptake[1] * (gradient * gradient - *mean_square);
+            *mean += self.one_minus_beta[0] * (gradient - *mean);
+            *mean_square += self.one_minus_beta[1] * (gradient * gradient - *mean_square);
             let divisor = mean_square.sqrt() * self.root_correction + self.epsilon;
             *weight = *weight * decay - self.step_size * *mean / divisor;
         }

@@ -7,17 +7,19 @@ use meshplan::{
     ndarray::{Array2, ArrayViewD},
 };
 
+use util::{key, message};
+
 use crate::{
     Model, Options, Precision, Step, Traffic, TrainError,
     adamw::{State, Update, sum_of_squares},
-    error::{Result, require, zeros},
+    consensus,
+    error::{Result, invalid, zeros},
     gather::{Gather, gatherer},
-    layout::{Bundle, FITS, Layout},
-    model::draw,
-    options::check_amount,
+    layout::{Bucket, FITS, Layout},
+    model::random_u64,
+    options::check_non_negative,
     reduce::Reducer,
-    schedule::{self, Keeps, Pass},
-    together,
+    schedule::{self, Pass, Retained},
 };
 
 /// One rank's part of a model in training: its shards of the weights and of AdamW's state.
@@ -45,13 +47,13 @@ pub struct Engine<'m, B: Backend, Batch> {
     pub(crate) mesh: &'m OpenMesh<B>,
     pub(crate) model: Model<Batch>,
     pub(crate) layout: Layout,
-    /// One for each bundle.
+    /// One for each bucket.
     pub(crate) states: Vec<State>,
     pub(crate) steps: u64,
     /// Whether this rank is the one of its replicas that counts its shards, and writes them.
     pub(crate) is_owner: bool,
     options: Options,
-    keeps: Vec<Keeps>,
+    keeps: Vec<Retained>,
     scratch: Scratch,
     /// `None` where units can compute on the master weights themselves.
     gatherer: Option<Box<dyn Gather<B> + 'm>>,
@@ -59,24 +61,25 @@ pub struct Engine<'m, B: Backend, Batch> {
     reducer: Option<Reducer<'m, B>>,
     /// What a GPU framework would run its kernels on. Here it only carries downloads.
     compute: Stream<B>,
+    /// For the all-reduce in [`sum_over_ranks`](Self::sum_over_ranks).
     totals: Buffer<B, f64>,
 }
 
-/// Host memory that means nothing between steps.
+/// Host memory that is reused in each step.
 struct Scratch {
-    /// For each bundle, its whole weights if it keeps them.
+    /// For each bucket, its whole weights if it keeps them.
     kept_weights: Vec<Vec<f32>>,
-    /// For each bundle, its whole gradient if it keeps that, and else one block. This rank's block
+    /// For each bucket, its whole gradient if it keeps that, and else one block. This rank's block
     /// of the reduced gradient ends up at the start of either.
     gradients: Vec<Vec<f32>>,
-    /// The whole weights and gradient of the bundle at work, if it keeps none of its own.
-    passing_weights: Vec<f32>,
-    passing_gradient: Vec<f32>,
+    /// The whole weights and gradient of the current bucket, if it does not keep its own.
+    transient_weights: Vec<f32>,
+    transient_gradient: Vec<f32>,
 }
 
 /// What one rank has added up in a step.
 #[derive(Default)]
-struct Tally {
+struct LocalTotals {
     loss: f64,
     examples: usize,
     traffic: Traffic,
@@ -89,7 +92,19 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
     /// A plan with no strategy or with `pp`, `cp`, `tp` or `ep` above 1; a parameter that is empty or
     /// repeats a name; options out of range; ranks whose models, options or
     /// initial weights differ; too little memory.
-    pub fn new(mesh: &'m OpenMesh<B>, model: Model<Batch>, options: &Options) -> Result<Self> {
+    pub fn new(
+        mesh: &'m OpenMesh<B>,
+        model: Model<Batch>,
+        options: &Options,
+    ) -> Result<Self, TrainError> {
+        Ok(Self::new_detailed(mesh, model, options)?)
+    }
+
+    pub(crate) fn new_detailed(
+        mesh: &'m OpenMesh<B>,
+        model: Model<Batch>,
+        options: &Options,
+    ) -> Result<Self> {
         let mut engine = Self::zeroed(mesh, model, options)?;
         // A seed from the clock or the rank would leave each replica with a model of its own.
         let samples = engine.layout.entries().map(|(_, entry)| {
@@ -97,7 +112,7 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
             [0, len / 2, len - 1].map(|index| entry.parameter.initial(index).to_bits())
         });
         let samples = format!("{:?}", samples.collect::<Vec<_>>());
-        together::check_alike(mesh, "their initial weights", &samples)?;
+        consensus::check_same(mesh, "their initial weights", &samples)?;
         for (at, entry) in engine.layout.entries() {
             for (run, in_block) in entry.runs(mesh.rank())? {
                 for (index, weight) in run.zip(&mut engine.states[at].master[in_block]) {
@@ -108,41 +123,42 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
         Ok(engine)
     }
 
+    /// An engine whose weights are all zero, once all ranks have the same model and options.
     pub(crate) fn zeroed(
         mesh: &'m OpenMesh<B>,
         model: Model<Batch>,
         options: &Options,
     ) -> Result<Self> {
-        let engine = together::all_succeed(mesh, Self::allocate(mesh, model, options))?;
+        let engine = consensus::all_succeed(mesh, Self::allocate(mesh, model, options))?;
         let parameters: Vec<_> =
             engine.layout.entries().map(|(at, entry)| (at, &entry.parameter)).collect();
         let passes = schedule::passes(&engine.layout, &engine.keeps, 2);
         let order: Vec<_> = passes.iter().map(|pass| (pass.gathers, pass.reduces)).collect();
         let model = format!("{:?} {parameters:?} {order:?}", engine.model);
-        together::check_alike(mesh, "their models", &model)?;
-        together::check_alike(mesh, "their options", &format!("{options:?}"))?;
+        consensus::check_same(mesh, "their models", &model)?;
+        consensus::check_same(mesh, "their options", &format!("{options:?}"))?;
         Ok(engine)
     }
 
     fn allocate(mesh: &'m OpenMesh<B>, model: Model<Batch>, options: &Options) -> Result<Self> {
         options.check()?;
         let layout = Layout::new(&model, mesh.plan())?;
-        let (bundles, groups) = (&layout.bundles, mesh.dense_gradients()?);
-        let shard_size = groups.shard_group().size() as usize;
+        let buckets = &layout.buckets;
+        let shard_size = mesh.dense_gradients()?.shard_group().size() as usize;
         let keeps: Vec<_> =
-            bundles.iter().map(|bundle| Keeps::of(bundle, &layout, shard_size)).collect();
-        let block_len = bundles.iter().map(|bundle| bundle.block_len).max().unwrap_or(0);
+            buckets.iter().map(|bucket| Retained::of(bucket, &layout, shard_size)).collect();
+        let block_len = buckets.iter().map(|bucket| bucket.block_len).max().unwrap_or(0);
         let gathers = shard_size > 1 || options.precision != Precision::Fp32;
         let reduces = mesh.plan().cluster().world() > 1;
-        let states = bundles.iter().map(|bundle| State::zeros(bundle.block_len));
+        let states = buckets.iter().map(|bucket| State::zeros(bucket.block_len));
         Ok(Self {
             mesh,
             model,
             states: states.collect::<Result<_>>()?,
             steps: 0,
-            is_owner: bundles[0].entries[0].sharding.owner(mesh.rank())? == mesh.rank(),
+            is_owner: buckets[0].entries[0].sharding.owner(mesh.rank())? == mesh.rank(),
             options: *options,
-            scratch: Scratch::new(bundles, &keeps, gathers)?,
+            scratch: Scratch::new(buckets, &keeps, gathers)?,
             keeps,
             gatherer: gathers.then(|| gatherer(mesh, options.precision, block_len)).transpose()?,
             reducer: reduces.then(|| Reducer::new(mesh, block_len)).transpose()?,
@@ -160,29 +176,42 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
     /// # Errors
     /// [`TrainError::NotFinite`], which leaves the weights and the optimizer as they were; a step with
     /// no examples; a rate that is negative or differs between ranks; or a failed mesh.
-    pub fn step(&mut self, micro_batches: &[Batch], learning_rate: f64) -> Result<Step> {
-        let mut tally = self.run_passes(micro_batches)?;
-        let [loss, examples, squares] = self.sum_over_ranks(&mut tally, learning_rate)?;
-        check_amount("learning_rate", learning_rate)?;
+    pub fn step(
+        &mut self,
+        micro_batches: &[Batch],
+        learning_rate: f64,
+    ) -> Result<Step, TrainError> {
+        Ok(self.step_detailed(micro_batches, learning_rate)?)
+    }
+
+    pub(crate) fn step_detailed(
+        &mut self,
+        micro_batches: &[Batch],
+        learning_rate: f64,
+    ) -> Result<Step> {
+        let mut local = self.run_passes(micro_batches)?;
+        let [loss, examples, squares] = self.sum_over_ranks(&mut local, learning_rate)?;
+        check_non_negative("learning_rate", learning_rate)?;
         let number = self.steps + 1;
-        require(examples > 0.0, || {
-            format!(
-                "step {number} has no examples; pass a micro-batch, and let the last unit return one loss for each example"
-            )
-        })?;
-        let (loss, gradient_norm) = (loss / examples, squares.sqrt() / examples);
+        if examples == 0.0 {
+            let fix = "pass a micro-batch, and let the last unit return one loss for each example";
+            return Err(invalid(format!("step {number} has no examples"), fix));
+        }
+        let loss = loss / examples;
+        let gradient_norm = squares.sqrt() / examples;
         if !(loss.is_finite() && gradient_norm.is_finite()) {
-            return Err(TrainError::NotFinite { step: number, loss, gradient_norm });
+            return Err(TrainError::NotFinite { step: number, loss, gradient_norm }.into());
         }
 
         let clipped = self.options.clip.map_or(1.0, |most| (most / gradient_norm).min(1.0));
         let update = Update::new(&self.options, number, learning_rate, clipped / examples);
         for (at, entry) in self.layout.entries() {
-            let (range, dims) = (entry.in_block(self.mesh.rank())?, entry.parameter.shape().len());
-            update.apply(&mut self.states[at], &self.scratch.gradients[at], range, dims > 1);
+            let range = entry.in_block(self.mesh.rank())?;
+            let decays = entry.parameter.shape().len() > 1;
+            update.apply(&mut self.states[at], &self.scratch.gradients[at], range, decays);
         }
         self.steps = number;
-        Ok(Step { number, loss, gradient_norm, traffic: tally.traffic })
+        Ok(Step { number, loss, gradient_norm, traffic: local.traffic })
     }
 
     /// How many steps the weights have had, those before a checkpoint included.
@@ -194,148 +223,170 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
     pub fn shards(&self) -> impl Iterator<Item = (&str, &Sharding, ArrayViewD<'_, f32>)> {
         self.layout.entries().filter_map(|(at, entry)| {
             let rank = self.mesh.rank();
-            let (shard, range) = (entry.sharding.shard(rank).ok()?, entry.in_block(rank).ok()?);
+            let shard = entry.sharding.shard(rank).ok()?;
+            let range = entry.in_block(rank).ok()?;
             let values = ArrayViewD::from_shape(shard.shape(), &self.states[at].master[range]);
             Some((entry.parameter.name(), &entry.sharding, values.expect(FITS)))
         })
     }
 
-    /// Leaves this rank's block of each bundle's gradient, summed over all examples, in `scratch`.
-    fn run_passes(&mut self, micro_batches: &[Batch]) -> Result<Tally> {
+    /// Leaves this rank's block of each bucket's gradient, summed over all examples, in `scratch`.
+    fn run_passes(&mut self, micro_batches: &[Batch]) -> Result<LocalTotals> {
         let passes = schedule::passes(&self.layout, &self.keeps, micro_batches.len());
-        let bundle_of = |pass: &Pass| self.layout.seats[pass.unit].as_ref().map(|seat| seat.bundle);
+        let bucket_of = |pass: &Pass| self.layout.bucket_of(pass.unit);
         let gathers: Vec<_> =
-            passes.iter().filter(|pass| pass.gathers).filter_map(bundle_of).collect();
+            passes.iter().filter(|pass| pass.gathers).filter_map(bucket_of).collect();
         let mut upcoming = gathers.into_iter();
-        let (mut tally, mut flowing) = (Tally::default(), Array2::zeros((0, 0)));
-        self.scratch.gradients.iter_mut().for_each(|gradient| gradient.fill(0.0));
+        let mut local = LocalTotals::default();
+        // The output of the latest forward pass, or the gradient from the latest backward pass.
+        let mut activations = Array2::zeros((0, 0));
+        for gradient in &mut self.scratch.gradients {
+            gradient.fill(0.0);
+        }
 
-        let mut in_flight = self.prefetch(upcoming.next(), &mut tally)?;
+        let mut in_flight = self.prefetch(upcoming.next(), &mut local)?;
         for pass in passes {
-            if let Some(bundle) = in_flight.filter(|_| pass.gathers) {
-                self.receive_weights(bundle)?;
-                in_flight = self.prefetch(upcoming.next(), &mut tally)?;
+            if let Some(bucket) = in_flight.filter(|_| pass.gathers) {
+                self.receive_weights(bucket)?;
+                in_flight = self.prefetch(upcoming.next(), &mut local)?;
             }
             if pass.unit == 0 && !pass.is_backward {
-                flowing = Array2::zeros((0, 0));
+                activations = Array2::zeros((0, 0));
             }
-            flowing = self.compute(pass, &micro_batches[pass.micro_batch], flowing);
+            activations = self.compute(pass, &micro_batches[pass.micro_batch], activations);
             if pass.unit + 1 == self.model.units.len() && !pass.is_backward {
-                tally.loss += flowing.iter().copied().map(f64::from).sum::<f64>();
-                tally.examples += flowing.len();
-                flowing.fill(1.0);
+                local.loss += activations.iter().copied().map(f64::from).sum::<f64>();
+                local.examples += activations.len();
+                activations.fill(1.0);
             }
             if pass.reduces {
-                self.send_gradient(pass, pass.micro_batch + 1 == micro_batches.len(), &mut tally)?;
+                self.start_reduction(
+                    pass,
+                    pass.micro_batch + 1 == micro_batches.len(),
+                    &mut local,
+                )?;
             }
         }
         if let Some(reducer) = &mut self.reducer {
             reducer.finish(&mut self.scratch.gradients, &self.compute)?;
         }
-        Ok(tally)
+        Ok(local)
     }
 
-    fn prefetch(&mut self, bundle: Option<usize>, tally: &mut Tally) -> Result<Option<usize>> {
-        if let Some((gatherer, at)) = self.gatherer.as_mut().zip(bundle) {
-            gatherer.start(&self.states[at].master, &mut tally.traffic.all_gather)?;
+    /// Starts the all-gather of `bucket`, if there is one, and returns it.
+    fn prefetch(
+        &mut self,
+        bucket: Option<usize>,
+        local: &mut LocalTotals,
+    ) -> Result<Option<usize>> {
+        if let Some((gatherer, at)) = self.gatherer.as_mut().zip(bucket) {
+            gatherer.start(&self.states[at].master, &mut local.traffic.all_gather)?;
         }
-        Ok(bundle)
+        Ok(bucket)
     }
 
-    /// Overwriting the passing weights is what frees those of the unit before.
+    /// Waits for the all-gather of bucket `at`. Transient weights replace those of the unit before.
     fn receive_weights(&mut self, at: usize) -> Result<()> {
-        let Scratch { kept_weights, passing_weights, .. } = &mut self.scratch;
-        let whole = if self.keeps[at].weights { &mut kept_weights[at] } else { passing_weights };
+        let Scratch { kept_weights, transient_weights, .. } = &mut self.scratch;
+        let whole = if self.keeps[at].weights { &mut kept_weights[at] } else { transient_weights };
         let Some(gatherer) = &mut self.gatherer else { return Ok(()) };
-        gatherer.finish(&self.layout.bundles[at], whole, &self.compute)
+        gatherer.finish(&self.layout.buckets[at], whole, &self.compute)
     }
 
-    fn compute(&mut self, pass: Pass, batch: &Batch, flowing: Array2<f32>) -> Array2<f32> {
-        let (unit, scratch) = (&mut self.model.units[pass.unit], &mut self.scratch);
-        let (mut weights, mut gradients) = (Vec::new(), Vec::new());
-        if let Some(seat) = &self.layout.seats[pass.unit] {
-            let at = seat.bundle;
-            let (bundle, keeps) = (&self.layout.bundles[at], self.keeps[at]);
+    fn compute(&mut self, pass: Pass, batch: &Batch, activations: Array2<f32>) -> Array2<f32> {
+        let unit = &mut self.model.units[pass.unit];
+        let scratch = &mut self.scratch;
+        let mut weights = Vec::new();
+        let mut gradients = Vec::new();
+        if let Some(entries) = &self.layout.unit_entries[pass.unit] {
+            let at = entries.bucket;
+            let bucket = &self.layout.buckets[at];
+            let keeps = self.keeps[at];
             let whole = match self.gatherer {
                 None => &self.states[at].master,
                 Some(_) if keeps.weights => &scratch.kept_weights[at],
-                Some(_) => &scratch.passing_weights,
+                Some(_) => &scratch.transient_weights,
             };
-            weights = bundle.views(seat, whole);
+            weights = bucket.views(entries, whole);
             if pass.is_backward && keeps.gradient {
-                gradients = bundle.views_mut(seat, &mut scratch.gradients[at]);
+                gradients = bucket.views_mut(entries, &mut scratch.gradients[at]);
             } else if pass.is_backward {
-                scratch.passing_gradient[..bundle.whole_len].fill(0.0);
-                gradients = bundle.views_mut(seat, &mut scratch.passing_gradient);
+                scratch.transient_gradient[..bucket.whole_len].fill(0.0);
+                gradients = bucket.views_mut(entries, &mut scratch.transient_gradient);
             }
         }
         if pass.is_backward {
-            unit.backward(&weights, &mut gradients, batch, flowing)
+            unit.backward(&weights, &mut gradients, batch, activations)
         } else {
-            unit.forward(&weights, batch, flowing)
+            unit.forward(&weights, batch, activations)
         }
     }
 
-    fn send_gradient(&mut self, pass: Pass, is_last: bool, tally: &mut Tally) -> Result<()> {
-        let Some((reducer, seat)) =
-            self.reducer.as_mut().zip(self.layout.seats[pass.unit].as_ref())
+    fn start_reduction(
+        &mut self,
+        pass: Pass,
+        is_last: bool,
+        local: &mut LocalTotals,
+    ) -> Result<()> {
+        let (Some(reducer), Some(at)) = (&mut self.reducer, self.layout.bucket_of(pass.unit))
         else {
             return Ok(());
         };
-        let (at, scratch) = (seat.bundle, &mut self.scratch);
+        let scratch = &mut self.scratch;
         reducer.finish(&mut scratch.gradients, &self.compute)?;
         let own = &scratch.gradients[at][..];
         let (whole, earlier) = if self.keeps[at].gradient {
             (own, None)
         } else {
-            (&scratch.passing_gradient[..], (pass.micro_batch > 0).then_some(own))
+            (&scratch.transient_gradient[..], (pass.micro_batch > 0).then_some(own))
         };
-        reducer.start((at, &self.layout.bundles[at]), whole, earlier, is_last, &mut tally.traffic)
+        reducer.start(at, &self.layout.buckets[at], whole, earlier, is_last, &mut local.traffic)
     }
 
     /// The sums of the losses, the examples and the gradient's squares. Every rank gets the same
     /// bits, so all clip alike, and all stop together on a NaN.
-    fn sum_over_ranks(&self, tally: &mut Tally, learning_rate: f64) -> Result<[f64; 3]> {
-        let blocks = self.layout.bundles.iter().zip(&self.scratch.gradients);
+    fn sum_over_ranks(&self, local: &mut LocalTotals, learning_rate: f64) -> Result<[f64; 3]> {
+        let blocks = self.layout.buckets.iter().zip(&self.scratch.gradients);
         let owned = blocks.filter(|_| self.is_owner);
-        let squares = owned.map(|(bundle, gradient)| sum_of_squares(&gradient[..bundle.block_len]));
+        let squares = owned.map(|(bucket, gradient)| sum_of_squares(&gradient[..bucket.block_len]));
         // Replicas with different rates would drift apart unseen. A sum of 28-bit hashes is exact.
-        let rate = (draw(0, learning_rate.to_bits()) >> 36) as f64;
-        let mut sums = [tally.loss, tally.examples as f64, squares.sum(), rate];
+        let rate = (random_u64(0, learning_rate.to_bits()) >> 36) as f64;
+        let mut sums = [local.loss, local.examples as f64, squares.sum(), rate];
         if self.reducer.is_some() {
-            let (mesh, totals, stream) = (self.mesh, &self.totals, &self.compute);
+            let Self { mesh, totals, compute: stream, .. } = self;
             mesh.upload(&sums, totals, stream)?;
             mesh.communicator("world")?.all_reduce(totals, totals, ReduceOp::Sum, stream)?;
             mesh.download_into(totals, &mut sums, stream)?;
-            tally.traffic.scalars.add::<f64>(sums.len());
+            local.traffic.scalars.add::<f64>(sums.len());
         }
         self.mesh.health()?;
         let [sums @ .., rates] = sums;
-        require(rates == rate * f64::from(self.mesh.plan().cluster().world()), || {
-            "ranks differ in `learning_rate`; give every rank the same in each step".to_owned()
-        })?;
+        if rates != rate * f64::from(self.mesh.plan().cluster().world()) {
+            let cause = message!("ranks differ in {}", key("learning_rate"));
+            return Err(invalid(cause, "give every rank the same in each step"));
+        }
         Ok(sums)
     }
 }
 
 impl Scratch {
-    fn new(bundles: &[Bundle], keeps: &[Keeps], gathers: bool) -> Result<Self> {
-        let all = || bundles.iter().zip(keeps);
-        let largest_passing = |is_kept: fn(&Keeps) -> bool| {
-            let passing = all().filter(|(_, keeps)| !is_kept(keeps));
-            zeros(passing.map(|(bundle, _)| bundle.whole_len).max().unwrap_or(0))
+    fn new(buckets: &[Bucket], keeps: &[Retained], gathers: bool) -> Result<Self> {
+        let all = || buckets.iter().zip(keeps);
+        let largest_transient = |is_kept: fn(&Retained) -> bool| {
+            let transient = all().filter(|(_, keeps)| !is_kept(keeps));
+            zeros(transient.map(|(bucket, _)| bucket.whole_len).max().unwrap_or(0))
         };
-        let kept_weights = all().map(|(bundle, keeps)| {
-            zeros(if gathers && keeps.weights { bundle.whole_len } else { 0 })
+        let kept_weights = all().map(|(bucket, keeps)| {
+            zeros(if gathers && keeps.weights { bucket.whole_len } else { 0 })
         });
-        let gradients = all().map(|(bundle, keeps)| {
-            zeros(if keeps.gradient { bundle.whole_len } else { bundle.block_len })
+        let gradients = all().map(|(bucket, keeps)| {
+            zeros(if keeps.gradient { bucket.whole_len } else { bucket.block_len })
         });
         Ok(Self {
             kept_weights: kept_weights.collect::<Result<_>>()?,
             gradients: gradients.collect::<Result<_>>()?,
-            passing_weights: largest_passing(|keeps| keeps.weights)?,
-            passing_gradient: largest_passing(|keeps| keeps.gradient)?,
+            transient_weights: largest_transient(|keeps| keeps.weights)?,
+            transient_gradient: largest_transient(|keeps| keeps.gradient)?,
         })
     }
 }

@@ -1,18 +1,19 @@
-//! Gathers one bundle's weights at a time, while the unit before it computes.
+//! Gathers one bucket's weights at a time, while the unit before it computes.
 
 use meshplan::{Backend, Buffer, Communicator, Element, OpenMesh, Rank, Stream, Work, bf16};
 
 use crate::{
     Precision, Volume,
     error::{Result, zeros},
-    layout::Bundle,
+    layout::Bucket,
 };
 
+/// A [`Gatherer`] of any element type.
 pub(crate) trait Gather<B: Backend> {
     /// Queues the all-gather of this rank's `master` block. The one before must be finished.
     fn start(&mut self, master: &[f32], volume: &mut Volume) -> Result<()>;
     /// Waits for it, and lays the blocks out as `whole` tensors.
-    fn finish(&mut self, bundle: &Bundle, whole: &mut [f32], compute: &Stream<B>) -> Result<()>;
+    fn finish(&mut self, bucket: &Bucket, whole: &mut [f32], compute: &Stream<B>) -> Result<()>;
 }
 
 /// A gatherer for blocks of up to `block_len` elements.
@@ -27,19 +28,19 @@ pub(crate) fn gatherer<'m, B: Backend>(
     })
 }
 
-struct Gatherer<'m, B: Backend, T: Wire> {
+struct Gatherer<'m, B: Backend, T: GatherType> {
     mesh: &'m OpenMesh<B>,
     group: Communicator<'m, B>,
     members: Vec<Rank>,
     stream: Stream<B>,
     /// Every member's block, in the back end's memory.
     blocks: Buffer<B, T>,
-    /// One block on its way there or back.
+    /// One block in host memory, on its way to or from `blocks`.
     staged: Vec<T>,
     in_flight: Option<Work<B>>,
 }
 
-impl<'m, B: Backend, T: Wire> Gatherer<'m, B, T> {
+impl<'m, B: Backend, T: GatherType> Gatherer<'m, B, T> {
     fn new(mesh: &'m OpenMesh<B>, block_len: usize) -> Result<Self> {
         let group = mesh.dense_gradients()?.shard_group();
         let members = group.axis().group(mesh.rank())?.to_vec();
@@ -56,7 +57,7 @@ impl<'m, B: Backend, T: Wire> Gatherer<'m, B, T> {
     }
 }
 
-impl<B: Backend, T: Wire> Gather<B> for Gatherer<'_, B, T> {
+impl<B: Backend, T: GatherType> Gather<B> for Gatherer<'_, B, T> {
     fn start(&mut self, master: &[f32], volume: &mut Volume) -> Result<()> {
         let staged = &mut self.staged[..master.len()];
         T::narrow_all(master, staged);
@@ -70,10 +71,11 @@ impl<B: Backend, T: Wire> Gather<B> for Gatherer<'_, B, T> {
         Ok(())
     }
 
-    fn finish(&mut self, bundle: &Bundle, whole: &mut [f32], compute: &Stream<B>) -> Result<()> {
-        let (len, staged) = (bundle.block_len, &mut self.staged[..bundle.block_len]);
+    fn finish(&mut self, bucket: &Bucket, whole: &mut [f32], compute: &Stream<B>) -> Result<()> {
+        let len = bucket.block_len;
+        let staged = &mut self.staged[..len];
         let Some(gathered) = self.in_flight.take() else {
-            // A group of one: the staged block is the whole bundle.
+            // A group of one: the staged block is the whole bucket.
             T::widen_all(staged, &mut whole[..len]);
             return Ok(());
         };
@@ -81,19 +83,19 @@ impl<B: Backend, T: Wire> Gather<B> for Gatherer<'_, B, T> {
         for (index, &member) in self.members.iter().enumerate() {
             let block = self.blocks.slice(index * len..(index + 1) * len);
             self.mesh.download_into(block, staged, compute)?;
-            bundle.for_each_run(member, |to, from| T::widen_all(&staged[from], &mut whole[to]))?;
+            bucket.for_each_run(member, |to, from| T::widen_all(&staged[from], &mut whole[to]))?;
         }
         Ok(())
     }
 }
 
-/// A type that weights travel in.
-trait Wire: Element + bytemuck::Zeroable {
+/// A type that weights are gathered in.
+trait GatherType: Element + bytemuck::Zeroable {
     fn narrow_all(from: &[f32], to: &mut [Self]);
     fn widen_all(from: &[Self], to: &mut [f32]);
 }
 
-impl Wire for f32 {
+impl GatherType for f32 {
     fn narrow_all(from: &[f32], to: &mut [f32]) {
         to.copy_from_slice(from);
     }
@@ -103,7 +105,7 @@ impl Wire for f32 {
     }
 }
 
-impl Wire for bf16 {
+impl GatherType for bf16 {
     fn narrow_all(from: &[f32], to: &mut [bf16]) {
         to.iter_mut().zip(from).for_each(|(to, &from)| *to = bf16::from_f32(from));
     }

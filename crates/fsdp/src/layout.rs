@@ -1,4 +1,4 @@
-//! Where each element of each parameter lies: in a whole bundle, and in each rank's block of it.
+//! Where each element of each parameter lies: in a whole bucket, and in each rank's block of it.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -7,131 +7,162 @@ use meshplan::{
     ndarray::{ArrayView2, ArrayViewMut2},
 };
 
+use util::{key, message};
+
 use crate::{
-    Model, Parameter, TrainError,
-    error::{Result, require},
+    Model, Parameter,
+    error::{Kind, Result, invalid},
 };
 
 /// The parameters that one collective carries: one unit's, or those of all the root's units.
 ///
-/// Whole, they lie one after another. A rank's block has its shard of each, padded to the largest
-/// rank's, so that all blocks are equally long.
+/// When gathered, they lie one after another in one buffer of `whole_len` elements. A rank's *block*
+/// has its shard of each, padded to the largest rank's, so that all blocks have `block_len`.
 #[derive(Default)]
-pub(crate) struct Bundle {
+pub(crate) struct Bucket {
     pub entries: Vec<Entry>,
     pub whole_len: usize,
     pub block_len: usize,
     pub is_root: bool,
 }
 
+/// One parameter in a bucket.
 pub(crate) struct Entry {
     pub parameter: Parameter,
     pub sharding: Sharding,
     /// The one dim that the sharding cuts.
     pub dim: usize,
+    /// Its elements in the gathered bucket.
     whole: Range<usize>,
     block_start: usize,
 }
 
-/// Where a unit's parameters are.
-pub(crate) struct Seat {
-    pub bundle: usize,
+/// Where a unit's parameters are: their bucket, and their positions among its entries.
+pub(crate) struct UnitEntries {
+    pub bucket: usize,
     entries: Vec<usize>,
 }
 
+/// A model's parameters, in buckets.
 pub(crate) struct Layout {
     pub strategy: Strategy,
-    pub bundles: Vec<Bundle>,
+    pub buckets: Vec<Bucket>,
     /// One for each unit; `None` if it has no parameters.
-    pub seats: Vec<Option<Seat>>,
+    pub unit_entries: Vec<Option<UnitEntries>>,
 }
 
 impl Layout {
     pub fn new<Batch>(model: &Model<Batch>, plan: &Plan) -> Result<Self> {
         let strategy = data_parallel_strategy(plan)?;
         let map = AxisMap::new(plan.mesh(), &Rules::for_state(strategy, TrainingState::Optimizer))?;
-        let (mut bundles, mut seats) = (Vec::<Bundle>::new(), Vec::new());
+        let mut buckets: Vec<Bucket> = Vec::new();
+        let mut unit_entries = Vec::new();
+        // The bucket and the entry of each parameter so far.
         let mut known: HashMap<String, (usize, usize)> = HashMap::new();
         for unit in &model.units {
-            let (parameters, is_root) = (unit.parameters(), unit.is_root());
+            let parameters = unit.parameters();
             if parameters.is_empty() {
-                seats.push(None);
+                unit_entries.push(None);
                 continue;
             }
-            let joined = bundles.iter().position(|bundle| is_root && bundle.is_root);
-            let at = joined.unwrap_or_else(|| {
-                bundles.push(Bundle { is_root, ..Bundle::default() });
-                bundles.len() - 1
+            let is_root = unit.is_root();
+            let root_bucket = buckets.iter().position(|bucket| is_root && bucket.is_root);
+            let at = root_bucket.unwrap_or_else(|| {
+                buckets.push(Bucket { is_root, ..Bucket::default() });
+                buckets.len() - 1
             });
-            let (bundle, mut entries) = (&mut bundles[at], Vec::new());
+            let bucket = &mut buckets[at];
+            let mut entries = Vec::new();
             for parameter in parameters {
                 let name = parameter.name().to_owned();
-                let fresh = (at, bundle.entries.len());
-                let (home, entry) = *known.entry(name.clone()).or_insert(fresh);
-                if (home, entry) == fresh {
-                    bundle.push(parameter, &map).map_err(|error| {
-                        TrainError::Invalid(format!("parameter {name:?}: {error}"))
-                    })?;
-                } else {
-                    require(home == at && !entries.contains(&entry), || {
-                        format!(
-                            "two parameters are named {name:?}; rename one, or to tie them, put them in two root units"
-                        )
-                    })?;
-                    let shapes = [bundle.entries[entry].parameter.shape(), parameter.shape()];
-                    require(shapes[0] == shapes[1], || {
-                        format!(
-                            "the tied parameter {name:?} has the shapes {shapes:?}; make them equal"
-                        )
-                    })?;
+                match known.get(&name) {
+                    None => {
+                        known.insert(name.clone(), (at, bucket.entries.len()));
+                        entries.push(bucket.entries.len());
+                        bucket.push(parameter, &map).map_err(|error| {
+                            let diagnostic = error.diagnostic();
+                            let cause = message!("parameter {name:?}: {}", diagnostic.cause());
+                            Kind::Invalid.with(diagnostic.with_cause(cause))
+                        })?;
+                    }
+                    Some(&(first_bucket, entry))
+                        if first_bucket == at && !entries.contains(&entry) =>
+                    {
+                        check_tied(&bucket.entries[entry].parameter, &parameter)?;
+                        entries.push(entry);
+                    }
+                    Some(_) => {
+                        let fix = "rename one, or to tie them, put them in two root units";
+                        return Err(invalid(format!("two parameters are named {name:?}"), fix));
+                    }
                 }
-                entries.push(entry);
             }
-            seats.push(Some(Seat { bundle: at, entries }));
+            unit_entries.push(Some(UnitEntries { bucket: at, entries }));
         }
-        require(!bundles.is_empty(), || {
-            "the model has no parameters; add a unit that has some".to_owned()
-        })?;
-        Ok(Self { strategy, bundles, seats })
+        if buckets.is_empty() {
+            return Err(invalid("the model has no parameters", "add a unit that has some"));
+        }
+        Ok(Self { strategy, buckets, unit_entries })
     }
 
-    /// Every parameter, with the number of its bundle.
+    /// The bucket of a unit, unless it has no parameters.
+    pub fn bucket_of(&self, unit: usize) -> Option<usize> {
+        self.unit_entries[unit].as_ref().map(|entries| entries.bucket)
+    }
+
+    /// Every parameter, with the number of its bucket.
     pub fn entries(&self) -> impl Iterator<Item = (usize, &Entry)> {
-        let bundles = self.bundles.iter().enumerate();
-        bundles.flat_map(|(at, bundle)| bundle.entries.iter().map(move |entry| (at, entry)))
+        let buckets = self.buckets.iter().enumerate();
+        buckets.flat_map(|(at, bucket)| bucket.entries.iter().map(move |entry| (at, entry)))
     }
 }
 
-/// The engine splits the batch and the state, and never the computation of one example.
+fn check_tied(first: &Parameter, second: &Parameter) -> Result<()> {
+    let shapes = [first.shape(), second.shape()];
+    if shapes[0] == shapes[1] {
+        return Ok(());
+    }
+    let cause = format!("the tied parameter {:?} has the shapes {shapes:?}", first.name());
+    Err(invalid(cause, "make them equal"))
+}
+
+/// The plan's strategy, if the engine can follow it. The engine splits the batch and the state, and
+/// never the computation of one example.
 pub(crate) fn data_parallel_strategy(plan: &Plan) -> Result<Strategy> {
     let strategy = plan.strategy().ok_or_else(|| {
-        TrainError::Invalid("the trainer needs a `strategy`, not `axes` of your own".to_owned())
+        let cause =
+            message!("the trainer needs a {}, not {} of your own", key("strategy"), key("axes"));
+        invalid(cause, message!("leave {} out", key("axes")))
     })?;
     for axis in ["pp", "cp", "tp", "ep"] {
         let size = plan.axis(axis)?.size();
-        require(size == 1, || {
-            format!("`{axis}` is {size}, but the trainer is only data-parallel; leave `{axis}` out")
-        })?;
+        if size > 1 {
+            let cause = message!("{} is {size}, but the trainer is only data-parallel", key(axis));
+            return Err(invalid(cause, message!("leave {} out", key(axis))));
+        }
     }
     Ok(strategy)
 }
 
-impl Bundle {
+impl Bucket {
     fn push(&mut self, parameter: Parameter, map: &AxisMap) -> Result<()> {
         let shape = parameter.shape();
-        require(!shape.is_empty() && !shape.contains(&0), || {
-            format!("its shape is {shape:?}; give it at least one dim, and no size of 0")
-        })?;
-        let (sharding, dim) = cut(&parameter, map)?;
+        if shape.is_empty() || shape.contains(&0) {
+            let fix = "give it at least one dim, and no size of 0";
+            return Err(invalid(format!("its shape is {shape:?}"), fix));
+        }
+        let (sharding, dim) = choose_sharding(&parameter, map)?;
         let end = self.whole_len.checked_add(shape.iter().product());
-        let end = end.ok_or_else(|| TrainError::Invalid("its unit is too large".to_owned()))?;
-        let (whole, block_start) = (self.whole_len..end, self.block_len);
-        (self.whole_len, self.block_len) = (end, block_start + sharding.padded_len());
+        let end = end.ok_or_else(|| invalid("its unit is too large", "split the unit"))?;
+        let whole = self.whole_len..end;
+        let block_start = self.block_len;
+        self.whole_len = end;
+        self.block_len += sharding.padded_len();
         self.entries.push(Entry { parameter, sharding, dim, whole, block_start });
         Ok(())
     }
 
-    /// Calls `copy` with each run of elements that `rank` holds: its range in the whole bundle, and
+    /// Calls `copy` with each run of elements that `rank` holds: its range in the whole bucket, and
     /// in that rank's block.
     pub fn for_each_run(
         &self,
@@ -146,17 +177,18 @@ impl Bundle {
         Ok(())
     }
 
-    pub fn views<'a>(&self, seat: &Seat, whole: &'a [f32]) -> Vec<ArrayView2<'a, f32>> {
+    /// The parameters of `unit` as matrices in `whole`, the gathered bucket.
+    pub fn views<'a>(&self, unit: &UnitEntries, whole: &'a [f32]) -> Vec<ArrayView2<'a, f32>> {
         let view = |&at: &usize| {
             let entry = &self.entries[at];
             ArrayView2::from_shape(entry.matrix(), &whole[entry.whole.clone()]).expect(FITS)
         };
-        seat.entries.iter().map(view).collect()
+        unit.entries.iter().map(view).collect()
     }
 
     pub fn views_mut<'a>(
         &self,
-        seat: &Seat,
+        unit: &UnitEntries,
         mut whole: &'a mut [f32],
     ) -> Vec<ArrayViewMut2<'a, f32>> {
         let mut parts: Vec<_> =
@@ -165,21 +197,23 @@ impl Bundle {
             let part = parts[at].take().expect("a unit names a parameter once");
             ArrayViewMut2::from_shape(self.entries[at].matrix(), part).expect(FITS)
         };
-        seat.entries.iter().map(view).collect()
+        unit.entries.iter().map(view).collect()
     }
 }
 
+/// Why a view of a parameter's elements cannot fail.
 pub(crate) const FITS: &str = "the range is as long as the shape";
 
 /// Cuts the dim that the rules shard. Where they shard none, as for a bias, or where it needs more
 /// padding, it cuts the first dim, as PyTorch's FSDP2 always does.
-fn cut(parameter: &Parameter, map: &AxisMap) -> Result<(Sharding, usize)> {
-    let (spec, shape) = (map.spec(parameter.axes())?, parameter.shape());
+fn choose_sharding(parameter: &Parameter, map: &AxisMap) -> Result<(Sharding, usize)> {
+    let spec = map.spec(parameter.axes())?;
+    let shape = parameter.shape();
     let first = Sharding::new(&Spec::new(spec.mesh(), [["dp_shard"]])?, shape)?;
-    let ruled = Sharding::new(&spec, shape)?;
+    let by_rules = Sharding::new(&spec, shape)?;
     let dim = (0..shape.len()).find(|&dim| spec.axes_of(dim).any(|axis| axis.name() == "dp_shard"));
     Ok(match dim {
-        Some(dim) if ruled.padded_len() <= first.padded_len() => (ruled, dim),
+        Some(dim) if by_rules.padded_len() <= first.padded_len() => (by_rules, dim),
         _ => (first, 0),
     })
 }
@@ -195,18 +229,22 @@ impl Entry {
         &self,
         rank: Rank,
     ) -> Result<impl Iterator<Item = (Range<usize>, Range<usize>)> + use<>> {
-        let (shard, shape) = (self.sharding.shard(rank)?, self.parameter.shape());
+        let shard = self.sharding.shard(rank)?;
+        let shape = self.parameter.shape();
         let inner: usize = shape[self.dim + 1..].iter().product();
-        let (start, stride) = (shard.offset()[self.dim] * inner, shape[self.dim] * inner);
+        let start = shard.offset()[self.dim] * inner;
+        let stride = shape[self.dim] * inner;
         let is_whole = shard.len() == self.whole.len();
         let len = if is_whole { shard.len() } else { shard.shape()[self.dim] * inner };
         let block_start = self.block_start;
         Ok((0..shard.len().checked_div(len).unwrap_or(0)).map(move |run| {
-            let (from, to) = (start + run * stride, block_start + run * len);
+            let from = start + run * stride;
+            let to = block_start + run * len;
             (from..from + len, to..to + len)
         }))
     }
 
+    /// Its shape as a matrix with the last dim as the columns.
     fn matrix(&self) -> (usize, usize) {
         let columns = self.parameter.shape().last().copied().unwrap_or(1);
         (self.whole.len() / columns, columns)

@@ -20,6 +20,7 @@
 
 mod adamw;
 mod checkpoint;
+mod consensus;
 mod engine;
 mod error;
 mod gather;
@@ -29,13 +30,11 @@ mod options;
 mod reduce;
 mod schedule;
 mod step;
-mod text;
-mod together;
 pub mod transformer;
 
 pub use checkpoint::Checkpoint;
 pub use engine::Engine;
-pub use error::TrainError;
+pub use error::{DetailedError, TrainError};
 pub use model::{Model, Parameter, Unit};
 pub use options::{Options, Precision};
 pub use reduce::with_overlap;

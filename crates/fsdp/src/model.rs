@@ -106,7 +106,7 @@ impl Parameter {
         let seed = XxHash64::oneshot(seed, self.name.as_bytes());
         self.starting_as(move |index| {
             // An f32 holds 24 bits exactly.
-            let fraction = (draw(seed, index as u64) >> 40) as f32 / (1 << 24) as f32;
+            let fraction = (random_u64(seed, index as u64) >> 40) as f32 / (1 << 24) as f32;
             bound * (2.0 * fraction - 1.0)
         })
     }
@@ -131,8 +131,8 @@ impl Parameter {
     }
 }
 
-/// The `index`th random number of a sequence. Any rank can draw any part of it.
-pub(crate) fn draw(seed: u64, index: u64) -> u64 {
+/// The `index`th random number of a sequence. Any rank can compute any part of it.
+pub(crate) fn random_u64(seed: u64, index: u64) -> u64 {
     XxHash64::oneshot(seed, &index.to_le_bytes())
 }
 

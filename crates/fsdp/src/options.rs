@@ -1,6 +1,6 @@
 //! The optimizer's settings, and the precision of gathers.
 
-use crate::error::{Result, require};
+use crate::error::{Result, bad_setting};
 
 /// The type that weights travel in. Master weights, arithmetic and gradients are always `f32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,16 +64,21 @@ impl Options {
 
     pub(crate) fn check(&self) -> Result<()> {
         let Self { betas, epsilon, weight_decay, clip, .. } = *self;
-        require(betas.iter().all(|beta| (0.0..1.0).contains(beta)), || {
-            format!("`betas` are {betas:?}; use numbers from 0 to just under 1")
-        })?;
-        require((epsilon as f32).is_normal() && epsilon > 0.0, || {
-            format!("`epsilon` is {epsilon:?}; use a small positive number, such as 1e-8")
-        })?;
-        check_amount("weight_decay", weight_decay)?;
-        clip.map_or(Ok(()), |clip| {
-            require(clip > 0.0, || format!("`clip` is {clip:?}; use a positive norm, such as 1"))
-        })
+        if !betas.iter().all(|beta| (0.0..1.0).contains(beta)) {
+            return Err(bad_setting("betas", betas, "use numbers from 0 to just under 1"));
+        }
+        if !(epsilon as f32).is_normal() || epsilon < 0.0 {
+            return Err(bad_setting(
+                "epsilon",
+                epsilon,
+                "use a small positive number, such as 1e-8",
+            ));
+        }
+        check_non_negative("weight_decay", weight_decay)?;
+        if let Some(clip) = clip.filter(|clip| clip.is_nan() || *clip <= 0.0) {
+            return Err(bad_setting("clip", clip, "use a positive norm, such as 1"));
+        }
+        Ok(())
     }
 }
 
@@ -83,8 +88,9 @@ impl Default for Options {
     }
 }
 
-pub(crate) fn check_amount(name: &str, value: f64) -> Result<()> {
-    require((value as f32).is_finite() && value >= 0.0, || {
-        format!("`{name}` is {value:?}; use 0 or a positive number that an f32 holds")
-    })
+pub(crate) fn check_non_negative(name: &'static str, value: f64) -> Result<()> {
+    if (value as f32).is_finite() && value >= 0.0 {
+        return Ok(());
+    }
+    Err(bad_setting(name, value, "use 0 or a positive number that an f32 holds"))
 }

@@ -1,9 +1,12 @@
 //! What the variables say about reaching the other ranks.
 
-use crate::{HostList, Launcher, vars::Vars};
+use crate::{
+    HostList,
+    Launcher::{self, Flux, Hydra, Jsrun, Mvapich, OpenMpi, Pals, Single, Slurm},
+    vars::Vars,
+};
 
 /// Hints for the rendezvous. They stay unchecked text, since only joining a job needs them.
-#[doc(hidden)]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Contact {
@@ -15,7 +18,7 @@ pub struct Contact {
     pub port: Option<String>,
     /// Whether torchrun's own store holds that port.
     pub agent_store: bool,
-    /// A host that should run a rank, for want of an address.
+    /// A host that probably runs a rank, to use when no variable gives an address.
     pub likely_host: Option<String>,
     /// Where srun runs, for when Slurm's name for that host does not resolve.
     pub launching_host: Option<String>,
@@ -25,7 +28,7 @@ pub struct Contact {
     pub by_mpirun: bool,
     /// Whether MPI can start here: under such a launcher, a scheduler's PMI, or none.
     pub mpi_can_start: bool,
-    /// What tells this job from every other, and is the same on all its ranks.
+    /// An id of this job, which is the same on all its ranks.
     pub job: Option<String>,
     /// `NCCL_HOSTID`.
     pub host_id: Option<String>,
@@ -37,7 +40,6 @@ impl Contact {
         let owned = |name| given(name).map(str::to_owned);
         let identity = job_variables(launcher).iter().chain(&["MESHPLAN_JOB_ID"]);
         let identity: Vec<_> = identity.filter_map(|name| given(name)).collect();
-        use Launcher::{Flux, Hydra, Jsrun, Mvapich, OpenMpi, Pals, Single, Slurm};
         let by_mpirun = matches!(launcher, OpenMpi | Hydra | Mvapich | Pals | Jsrun);
         let by_pmi =
             matches!(launcher, Slurm | Flux) && given("PMIX_RANK").or(given("PMI_RANK")).is_some();

@@ -1,4 +1,4 @@
-//! Picks the launcher and reads its row.
+//! Finds out which launcher started this process, and reads that launcher's variables.
 
 use crate::{
     Contact, Launch, LaunchError, Launcher,
@@ -32,7 +32,7 @@ pub(crate) fn detect(vars: &Vars) -> Result<Launch, LaunchError> {
         }
         _ => read_row(launcher, vars)?,
     };
-    settle_nodes(launcher, vars, &mut place)?;
+    reconcile_node_count(launcher, vars, &mut place)?;
     if forced.is_none() {
         check_plain_variables(launcher, vars, &place)?;
     }
@@ -42,10 +42,10 @@ pub(crate) fn detect(vars: &Vars) -> Result<Launch, LaunchError> {
     let ignored = ignored.filter(|&other| {
         other != Launcher::Env || check_plain_variables(launcher, vars, &place).is_err()
     });
-    let stated_local_world = vars
-        .count((launcher == Launcher::Env).then_some("LOCAL_WORLD_SIZE"), Some(place.world))
-        .ok()
-        .flatten();
+    let stated_local_world = match launcher {
+        Launcher::Env => vars.number("LOCAL_WORLD_SIZE", 1..=place.world).ok().flatten(),
+        _ => None,
+    };
     let one_node = place.nodes == Some(1) || stated_local_world == Some(place.world);
     Ok(Launch {
         contact: Contact::read(vars, launcher, one_node),
@@ -66,7 +66,7 @@ fn is_present(row: &Row, vars: &Vars) -> bool {
     }
 }
 
-fn named(variable: &'static str) -> Option<&'static str> {
+fn non_empty(variable: &'static str) -> Option<&'static str> {
     (!variable.is_empty()).then_some(variable)
 }
 
@@ -77,11 +77,11 @@ fn read_row(launcher: Launcher, vars: &Vars) -> Result<Place, LaunchError> {
     let world = vars.count(Some(world), None)?.ok_or(missing(world, "the world size"))?;
     let rank = vars.index(Some(rank), world)?.ok_or(missing(rank, "the rank"))?;
 
-    let [local_rank, local_world] = row.local_rank_and_world.map(named);
+    let [local_rank, local_world] = row.local_rank_and_world.map(non_empty);
     let local_world = vars.count(local_world, Some(world))?;
     let local_rank = vars.index(local_rank, local_world.unwrap_or(world))?;
 
-    let [node_rank, nodes] = row.node_rank_and_nodes.map(named);
+    let [node_rank, nodes] = row.node_rank_and_nodes.map(non_empty);
     // Open MPI can count nodes of the allocation that run no rank.
     let most_nodes = (launcher != Launcher::OpenMpi).then_some(world);
     let nodes = vars.count(nodes, most_nodes)?.filter(|&nodes| nodes <= world);
@@ -89,8 +89,12 @@ fn read_row(launcher: Launcher, vars: &Vars) -> Result<Place, LaunchError> {
     Ok(Place { rank, world, local_rank, local_world, node_rank, nodes })
 }
 
-/// A node that runs every rank is the only node, and no other can be.
-fn settle_nodes(launcher: Launcher, vars: &Vars, place: &mut Place) -> Result<(), LaunchError> {
+/// Checks the node count against the ranks on this node, and infers it if this node runs them all.
+fn reconcile_node_count(
+    launcher: Launcher,
+    vars: &Vars,
+    place: &mut Place,
+) -> Result<(), LaunchError> {
     let Some(local_world) = place.local_world else { return Ok(()) };
     let alone = local_world == place.world;
     if let Some(nodes) = place.nodes {
@@ -104,13 +108,16 @@ fn settle_nodes(launcher: Launcher, vars: &Vars, place: &mut Place) -> Result<()
                     "{count}, since this node runs {local_world} of the {} ranks",
                     place.world
                 );
-                return Err(vars.bad(launcher.row().node_rank_and_nodes[1], expected));
+                let [_, variable] = launcher.row().node_rank_and_nodes;
+                return Err(vars.bad_value(variable, expected));
             }
+            // Open MPI's count can include nodes that run no rank.
             place.nodes = None;
         }
     }
     if alone {
-        (place.nodes, place.node_rank) = (Some(1), Some(0));
+        place.nodes = Some(1);
+        place.node_rank = Some(0);
     }
     Ok(())
 }

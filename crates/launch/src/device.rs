@@ -3,16 +3,20 @@
 use mesh::{
     Finding, MAX_RANKS,
     Severity::{self, Error, Warning},
-    text::{counted, quoted, shown},
+};
+use util::text::{counted, quoted, shown};
+
+use crate::{
+    DeviceId, Launch, LaunchError, Launcher, VisibleDevices, vars::Vars, visible::Truncation,
 };
 
-use crate::{DeviceId, Launch, LaunchError, Launcher, VisibleDevices, vars::Vars, visible::Cut};
-
+/// What the variables say about this node's GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceHints {
     pub visible: Option<VisibleDevices>,
     /// The GPUs that Slurm gave the job on this node.
     on_node: Option<u32>,
+    /// `MESHPLAN_DEVICE`.
     chosen: Option<u32>,
 }
 
@@ -33,7 +37,8 @@ impl DeviceHints {
         self.visible.as_ref().map(|visible| visible.devices().len() as u32)
     }
 
-    /// The devices of this node, where the variables tell. A lone visible one may be a binding.
+    /// The devices of this node, where the variables tell. One visible device tells nothing, since
+    /// the launcher may have bound this rank to it.
     pub fn per_node(&self) -> Option<u32> {
         self.on_node.or(self.visible_count().filter(|&count| count > 1 && self.chosen.is_none()))
     }
@@ -58,10 +63,7 @@ impl Launch {
         match self.choose_device() {
             Ok(Choice::Ordinal(ordinal)) => Ok(ordinal),
             Ok(Choice::AssumedBound) => Ok(0),
-            Err(finding) => Err(LaunchError::NoDevice {
-                problem: finding.message().to_owned(),
-                fix: finding.fix().to_owned(),
-            }),
+            Err(finding) => Err(LaunchError::NoDevice { finding: self.about_this_rank(finding) }),
         }
     }
 
@@ -99,12 +101,19 @@ impl Launch {
         }
     }
 
+    /// Gives `finding` this process's rank, and its host if the launcher names it.
+    fn about_this_rank(&self, finding: Finding) -> Finding {
+        finding.with_ranks([self.rank()]).with_hosts(self.host())
+    }
+
+    /// A lower bound on the ranks of this node.
     fn fewest_local_ranks(&self) -> u32 {
         let everyone = (self.nodes() == Some(1)).then_some(self.world());
         self.local_world().or(everyone).or(self.local_rank().map(|rank| rank + 1)).unwrap_or(1)
     }
 
-    /// This process sees fewer devices than its node has ranks: each rank sees others, or they clash.
+    /// This process sees fewer devices than its node has ranks. Either the launcher bound each rank
+    /// to its own devices, or ranks would share one.
     fn bound_device(&self, visible: u32, ranks: u32) -> Result<Choice, Finding> {
         let enough_for_each =
             self.devices.on_node.is_some_and(|on_node| on_node / visible >= ranks);
@@ -136,37 +145,41 @@ impl Launch {
             )),
             Err(finding) => findings.push(finding),
         }
-        let Some(visible) = self.visible_devices() else { return findings };
-        if let (Some(Cut::Invalid(entry)), count @ 1..) = (&visible.cut, visible.devices().len()) {
-            let message = format!(
-                "CUDA stops reading CUDA_VISIBLE_DEVICES at {}, and sees {}",
-                quoted(entry),
-                counted(count as u64, "device")
-            );
-            let fix = "list only indices, or only UUIDs, separated by commas";
-            findings.push(Finding::new(Warning, "hidden-devices", message, fix));
+        if let Some(visible) = self.visible_devices() {
+            findings.extend(hidden_devices(visible));
+            findings.extend(mig_device(visible));
         }
-        if let [DeviceId::Mig(id)] = visible.devices() {
-            let message = format!(
-                "this process uses the MIG instance {}, and NCCL does not support MIG",
-                shown(id)
-            );
-            findings.push(Finding::new(
-                Warning,
-                "mig-device",
-                message,
-                "use whole GPUs for a job of several ranks",
-            ));
-        }
-        findings
+        findings.into_iter().map(|finding| self.about_this_rank(finding)).collect()
     }
+}
+
+fn hidden_devices(visible: &VisibleDevices) -> Option<Finding> {
+    let Some(Truncation::Invalid(entry)) = &visible.truncation else { return None };
+    let count = visible.devices().len();
+    if count == 0 {
+        return None;
+    }
+    let message = format!(
+        "CUDA stops reading CUDA_VISIBLE_DEVICES at {}, and sees {}",
+        quoted(entry),
+        counted(count as u64, "device")
+    );
+    let fix = "list only indices, or only UUIDs, separated by commas";
+    Some(Finding::new(Warning, "hidden-devices", message, fix))
+}
+
+fn mig_device(visible: &VisibleDevices) -> Option<Finding> {
+    let [DeviceId::Mig(id)] = visible.devices() else { return None };
+    let message =
+        format!("this process uses the MIG instance {}, and NCCL does not support MIG", shown(id));
+    Some(Finding::new(Warning, "mig-device", message, "use whole GPUs for a job of several ranks"))
 }
 
 fn none_visible(visible: &VisibleDevices) -> Finding {
     // People hide every GPU on purpose to run on the CPU, but never by repeating one.
-    let (severity, cause): (Severity, _) = match &visible.cut {
-        Some(Cut::Repeated(id)) => (Error, format!("repeats {}", shown(&id.to_string()))),
-        Some(Cut::Invalid(entry)) if !entry.is_empty() => {
+    let (severity, cause): (Severity, _) = match &visible.truncation {
+        Some(Truncation::Repeated(id)) => (Error, format!("repeats {}", shown(&id.to_string()))),
+        Some(Truncation::Invalid(entry)) if !entry.is_empty() => {
             (Warning, format!("starts with {}", quoted(entry)))
         }
         _ => (Warning, "has no first entry".to_owned()),

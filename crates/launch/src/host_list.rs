@@ -2,14 +2,16 @@
 
 use std::{fmt::Write, str::FromStr};
 
-use mesh::{MAX_NAME_BYTES, MAX_RANKS, text::quoted};
+use mesh::{MAX_NAME_BYTES, MAX_RANKS};
+use util::text::quoted;
 
 use crate::LaunchError;
 
 /// Host names in Slurm's notation, kept folded until they are read.
 ///
-/// Entries are separated by commas or white space. Brackets hold numbers and ranges, keep their
-/// zero padding and multiply. `*N` repeats each host of an entry N times.
+/// Entries are separated by commas or white space, and the list may end in a comma. Brackets hold
+/// numbers and ranges, keep their zero padding and multiply.
+/// `*N` repeats each host of an entry N times.
 ///
 /// ```
 /// # use meshplan_launch::HostList;
@@ -35,17 +37,18 @@ struct Entry {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Bracket {
-    spans: Vec<Span>,
+    ranges: Vec<NumberRange>,
     count: u64,
     /// The length of its longest number.
     digits: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Span {
-    /// How many numbers of the bracket come before this span.
+struct NumberRange {
+    /// How many numbers of the bracket come before this range.
     position: u64,
     first: u64,
+    /// The digits that its numbers are padded to.
     width: usize,
 }
 
@@ -76,21 +79,21 @@ impl FromStr for HostList {
 }
 
 fn parse(list: &str) -> Result<HostList, String> {
-    // An entry takes many times its text, so none is kept until the list is known to be good.
-    if list.len() > MAX_RANKS as usize && words(list) > MAX_RANKS as usize {
+    // A parsed entry takes many times the memory of its text, so the first pass only checks the list.
+    if list.len() > MAX_RANKS as usize && count_items(list) > MAX_RANKS as usize {
         return Err(too_many());
     }
-    walk(list, drop)?;
+    for_each_entry(list, drop)?;
     let mut entries = Vec::new();
-    let count = walk(list, |entry| entries.push(entry))?;
+    let count = for_each_entry(list, |entry| entries.push(entry))?;
     Ok(HostList { entries, count })
 }
 
-/// The entries and ranges, each of which stands for a name at least.
-fn words(list: &str) -> usize {
-    let parts = |byte: &u8| *byte == b',' || byte.is_ascii_whitespace();
+/// How many entries and ranges there are: a quick lower bound on the number of names.
+fn count_items(list: &str) -> usize {
+    let is_separator = |byte: &u8| *byte == b',' || byte.is_ascii_whitespace();
     list.as_bytes()
-        .split(parts)
+        .split(is_separator)
         .filter(|word| !matches!(word, [] | [b']', ..] | [.., b'[']))
         .count()
 }
@@ -103,9 +106,10 @@ fn too_long() -> String {
     format!("a name has more than {MAX_NAME_BYTES} bytes")
 }
 
-/// Hands over each entry, and counts the names.
-fn walk(list: &str, mut take: impl FnMut(Entry)) -> Result<u32, String> {
-    let (mut entries, mut count) = (0, 0_u64);
+/// Passes each entry to `take`, and returns the number of names.
+fn for_each_entry(list: &str, mut take: impl FnMut(Entry)) -> Result<u32, String> {
+    let mut entries = 0;
+    let mut count = 0_u64;
     let mut rest = list;
     loop {
         entries += 1;
@@ -124,11 +128,11 @@ fn walk(list: &str, mut take: impl FnMut(Entry)) -> Result<u32, String> {
             return Err(too_many());
         }
         take(entry);
-        if after.is_empty() {
-            return Ok(count as u32);
-        }
         let after = after.trim_start();
         rest = after.strip_prefix(',').unwrap_or(after).trim_start();
+        if rest.is_empty() {
+            return Ok(count as u32);
+        }
     }
 }
 
@@ -155,7 +159,9 @@ impl Entry {
             return Err(format!("{} looks like a slot count or a file, not a host", quoted(text)));
         }
         let unbalanced = || format!("the brackets of {} do not pair up", quoted(text));
-        let (mut brackets, mut names, mut longest) = (Vec::new(), 1_u64, 0);
+        let mut brackets = Vec::new();
+        let mut names = 1_u64;
+        let mut longest = 0;
         while let Some((before, after)) = rest.split_once('[') {
             let (inside, after) =
                 after.split_once(']').filter(|_| !before.contains(']')).ok_or_else(unbalanced)?;
@@ -178,15 +184,17 @@ impl Entry {
     }
 
     fn name(&self, nth: u64) -> String {
-        let (mut name, mut step) = (String::new(), self.names);
+        let mut name = String::new();
+        // The brackets are the digits of `nth`, with the last moving fastest.
+        let mut step = self.names;
         for (before, bracket) in &self.brackets {
             step /= bracket.count;
             let position = nth / step % bracket.count;
-            let span =
-                &bracket.spans[bracket.spans.partition_point(|span| span.position <= position) - 1];
-            let value = span.first + (position - span.position);
+            let range = &bracket.ranges
+                [bracket.ranges.partition_point(|range| range.position <= position) - 1];
+            let value = range.first + (position - range.position);
             // Writing to a string cannot fail.
-            let _ = write!(name, "{before}{value:0width$}", width = span.width);
+            let _ = write!(name, "{before}{value:0width$}", width = range.width);
         }
         name + &self.tail
     }
@@ -194,20 +202,23 @@ impl Entry {
 
 impl Bracket {
     fn parse(inside: &str) -> Result<Self, String> {
-        let (mut spans, mut count, mut digits) = (Vec::new(), 0_u64, 0);
-        for span in inside.split(',').map(str::trim) {
-            let (low, high) = span.split_once('-').unwrap_or((span, span));
-            let (first, last) = (number(low)?, number(high)?);
+        let mut ranges = Vec::new();
+        let mut count = 0_u64;
+        let mut digits = 0;
+        for range in inside.split(',').map(str::trim) {
+            let (low, high) = range.split_once('-').unwrap_or((range, range));
+            let first = number(low)?;
+            let last = number(high)?;
             if last < first {
-                return Err(format!("the range {} runs backwards", quoted(span)));
+                return Err(format!("the range {} runs backwards", quoted(range)));
             }
             digits = digits.max(low.len()).max(high.trim_start_matches('0').len());
-            spans.push(Span { position: count, first, width: low.len() });
+            ranges.push(NumberRange { position: count, first, width: low.len() });
             count = count.saturating_add(last - first + 1);
             if count > MAX_RANKS.into() {
                 return Err(too_many());
             }
         }
-        Ok(Self { spans, count, digits })
+        Ok(Self { ranges, count, digits })
     }
 }

@@ -13,14 +13,15 @@ pub struct Launch {
     pub(crate) launcher: Launcher,
     pub(crate) ignored: Vec<Launcher>,
     pub(crate) place: Place,
-    /// `LOCAL_WORLD_SIZE` beside a plain `RANK`. No launcher vouches for it, so it only shapes the
-    /// assumed placement.
+    /// `LOCAL_WORLD_SIZE` beside a plain `RANK`. No known launcher set it, so it is used only
+    /// for the assumed placement.
     pub(crate) stated_local_world: Option<u32>,
     pub(crate) step: Step,
     pub(crate) devices: DeviceHints,
     pub(crate) contact: Contact,
 }
 
+/// This process's index and count in the job, on its node, and among the nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
     pub rank: u32,
@@ -99,12 +100,17 @@ impl Launch {
         self.step.hosts.as_ref()
     }
 
+    /// Slurm's name for this node.
+    pub(crate) fn host(&self) -> Option<String> {
+        self.node_names()?.iter().nth(self.node_rank()? as usize)
+    }
+
     /// `CUDA_VISIBLE_DEVICES`, or `None` if it is unset and every device is visible.
     pub fn visible_devices(&self) -> Option<&VisibleDevices> {
         self.devices.visible.as_ref()
     }
 
-    /// For `meshplan-comm`.
+    /// How to reach the other ranks, for the rendezvous.
     #[doc(hidden)]
     pub fn contact(&self) -> &Contact {
         &self.contact

@@ -37,7 +37,7 @@ pub enum Launcher {
     Single,
 }
 
-/// Where a launcher keeps each fact. An empty name means that it does not.
+/// The variables in which a launcher gives each fact. An empty name means that it has none.
 pub(crate) struct Row {
     pub launcher: Launcher,
     name: &'static str,
@@ -49,8 +49,10 @@ pub(crate) struct Row {
 }
 
 const NONE: [&str; 2] = ["", ""];
+/// The variables of PyTorch's `env://`, which several launchers set.
 pub(crate) const PLAIN: [&str; 2] = ["RANK", "WORLD_SIZE"];
 
+/// One row for each [`Launcher`], in the same order.
 pub(crate) const ROWS: [Row; 13] = [
     Row {
         launcher: Launcher::Torchrun,
@@ -164,6 +166,11 @@ impl Launcher {
         self.row().name
     }
 
+    /// The name of every launcher.
+    pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+        ROWS.iter().map(|row| row.name)
+    }
+
     pub(crate) fn row(self) -> &'static Row {
         &ROWS[self as usize]
     }
@@ -180,9 +187,7 @@ impl FromStr for Launcher {
 
     fn from_str(name: &str) -> Result<Self, LaunchError> {
         let row = ROWS.iter().find(|row| row.name.eq_ignore_ascii_case(name.trim()));
-        row.map(|row| row.launcher).ok_or_else(|| LaunchError::UnknownLauncher {
-            name: name.to_owned(),
-            hint: mesh::text::suggest(name, ROWS.iter().map(|row| row.name)),
-        })
+        row.map(|row| row.launcher)
+            .ok_or_else(|| LaunchError::UnknownLauncher { name: name.to_owned() })
     }
 }

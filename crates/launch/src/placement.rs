@@ -1,6 +1,7 @@
 //! A cluster from one process's view, checked against all that it can see.
 
-use mesh::{Cluster, ClusterBuilder, MeshError, Rank, text};
+use mesh::{Cluster, ClusterBuilder, MeshError};
+use util::text;
 
 use crate::{Launch, LaunchError};
 
@@ -30,7 +31,9 @@ impl Launch {
             ("ranks_per_node", self.local_world().or(self.stated_local_world)),
         ];
         for (key, actual) in known {
-            if let Some((stated, actual)) = stated.stated(key).zip(actual).filter(|(a, b)| a != b) {
+            if let (Some(stated), Some(actual)) = (stated.stated(key), actual)
+                && stated != actual
+            {
                 return Err(LaunchError::StatedOtherwise {
                     launcher: self.launcher,
                     key,
@@ -43,7 +46,7 @@ impl Launch {
             return self.even_blocks(stated.world(self.world()));
         }
         let cluster = stated.build()?;
-        match self.objection(&cluster) {
+        match self.mismatch(&cluster) {
             Some(evidence) => Err(LaunchError::WrongHosts { evidence }),
             None => Ok(cluster),
         }
@@ -56,11 +59,12 @@ impl Launch {
         if let Some(ranks) = self.local_world().or(self.stated_local_world) {
             builder = builder.ranks_per_node(ranks);
         }
-        let (nodes, per_node) = (builder.stated("nodes"), builder.stated("ranks_per_node"));
+        let nodes = builder.stated("nodes");
+        let per_node = builder.stated("ranks_per_node");
         let block = per_node.or(nodes.map(|nodes| self.world() / nodes.max(1)));
         // If the launcher itself shows too few devices, a finding of its own says so.
         let devices = self.devices.per_node().filter(|&devices| {
-            Some(devices) >= block || self.device().is_ok() && self.local_world().is_none()
+            Some(devices) >= block || (self.device().is_ok() && self.local_world().is_none())
         });
         if let (Some(devices), None) = (devices, builder.stated("devices_per_node")) {
             builder = builder.devices_per_node(devices);
@@ -69,8 +73,8 @@ impl Launch {
             builder = builder.assume_placement();
         }
 
-        let other_fix = if self.local_world().is_none() { ", or set `ranks_per_node`" } else { "" };
-        let not_blocks = |evidence| LaunchError::NotEvenBlocks { evidence, other_fix };
+        let not_blocks =
+            |evidence| LaunchError::NotEvenBlocks { evidence, local_world: self.local_world() };
         let cluster = builder.build().map_err(|error| match (error, self.local_world()) {
             (MeshError::UnevenBlocks { .. } | MeshError::Contradiction { .. }, Some(here)) => {
                 let across = nodes.map_or(String::new(), |nodes| format!(" on {nodes} nodes"));
@@ -85,7 +89,7 @@ impl Launch {
         let misplaced = self.node_rank().filter(|&actual| actual != node).map(|actual| {
             format!("{} puts rank {} on node {actual}, not {node}", self.launcher, self.rank())
         });
-        match self.objection(&cluster).or(misplaced) {
+        match self.mismatch(&cluster).or(misplaced) {
             Some(evidence) => Err(not_blocks(evidence)),
             None => Ok(cluster),
         }
@@ -93,8 +97,9 @@ impl Launch {
 
     /// The first thing that this process knows and `cluster` gets wrong. Node numbers are left
     /// out, since a host table numbers its nodes in its own way.
-    fn objection(&self, cluster: &Cluster) -> Option<String> {
-        let (launcher, rank) = (self.launcher, self.rank());
+    fn mismatch(&self, cluster: &Cluster) -> Option<String> {
+        let launcher = self.launcher;
+        let rank = self.rank();
         let differs = |what: &str, actual: Option<u32>, planned: u32| {
             let actual = actual.filter(|&actual| actual != planned)?;
             Some(format!("{launcher} gives rank {rank} {what} {actual}, not {planned}"))
@@ -103,43 +108,30 @@ impl Launch {
             return Some(evidence);
         }
         let node = cluster.node_of(rank).ok()?;
-        let beside = || cluster.ranks_on(node);
-        let neighbours = self.step.neighbours.as_ref();
-        let neighbours =
-            neighbours.filter(|ranks| !beside().map(|rank| rank.0).eq(ranks.iter().copied()));
-        neighbours
-            .map(|ranks| {
-                format!(
-                    "SLURM_GTIDS puts ranks {} on this node",
-                    text::ranges(ranks.iter().copied().map(Rank))
-                )
-            })
-            .or_else(|| differs("the node count", self.nodes(), cluster.nodes()))
-            .or_else(|| differs("the local world size", self.local_world(), beside().len() as u32))
-            .or_else(|| {
-                differs(
-                    "the local rank",
-                    self.local_rank(),
-                    beside().take_while(|&other| other != rank).count() as u32,
-                )
-            })
+        let local_ranks = || cluster.ranks_on(node);
+        if let Some(actual) = &self.step.neighbours
+            && !local_ranks().map(u32::from).eq(actual.iter().copied())
+        {
+            let ranks = text::ranges(actual.iter().copied());
+            return Some(format!("SLURM_GTIDS puts ranks {ranks} on this node"));
+        }
+        let local_world = local_ranks().len() as u32;
+        let local_rank = local_ranks().take_while(|&other| other != rank).count() as u32;
+        differs("the node count", self.nodes(), cluster.nodes())
+            .or_else(|| differs("the local world size", self.local_world(), local_world))
+            .or_else(|| differs("the local rank", self.local_rank(), local_rank))
             .or_else(|| self.other_node_sizes(cluster))
             .or_else(|| self.other_host(cluster.host(node)?))
     }
 
     /// A table may use labels of its own, but one that names another node of the step is a mistake.
     fn other_host(&self, listed: &str) -> Option<String> {
-        let hosts = self.node_names()?;
-        let actual =
-            hosts.iter().nth(self.node_rank()? as usize).filter(|actual| actual != listed)?;
-        hosts.iter().any(|host| host == listed).then(|| {
-            format!(
-                "rank {} runs on {}, not {}",
-                self.rank(),
-                text::shown(&actual),
-                text::shown(listed)
-            )
-        })
+        let actual = self.host()?;
+        if actual == listed || !self.node_names()?.iter().any(|host| host == listed) {
+            return None;
+        }
+        let rank = self.rank();
+        Some(format!("rank {rank} runs on {}, not {}", text::shown(&actual), text::shown(listed)))
     }
 
     fn other_node_sizes(&self, cluster: &Cluster) -> Option<String> {

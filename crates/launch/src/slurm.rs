@@ -1,4 +1,5 @@
-//! The variables of a Slurm step. Those of the job around it describe other processes.
+//! The variables of a Slurm step. The job's own variables describe the whole allocation, which can
+//! be larger, so they are not read.
 
 use crate::{HostList, LaunchError, launch::Place, vars::Vars};
 
@@ -59,12 +60,12 @@ pub(crate) fn read_step(vars: &Vars, place: &mut Place) -> Result<Step, LaunchEr
 
 fn checked_task_counts(text: &str, place: &Place) -> Result<Vec<(u32, u32)>, String> {
     let counts = task_counts(text).ok_or("task counts such as 8(x2),4")?;
-    let total = |of: fn(u64, u64) -> u64| {
-        counts
-            .iter()
-            .fold(0, |sum: u64, &(tasks, nodes)| sum.saturating_add(of(tasks.into(), nodes.into())))
-    };
-    let (tasks, nodes) = (total(|tasks, nodes| tasks * nodes), total(|_, nodes| nodes));
+    let mut tasks = 0_u64;
+    let mut nodes = 0_u64;
+    for &(each, repeats) in &counts {
+        tasks = tasks.saturating_add(u64::from(each) * u64::from(repeats));
+        nodes = nodes.saturating_add(repeats.into());
+    }
     if tasks != u64::from(place.world) {
         return Err(format!(
             "counts that add up to {} (SLURM_STEP_NUM_TASKS), not {tasks}",

@@ -51,18 +51,18 @@ impl Vars {
         name.map_or(Ok(None), |name| self.number(name, 0..=count - 1))
     }
 
-    /// `parse` fails with what it expected.
+    /// The value of `name`, if it is set. `parse` fails with a description of a good value.
     pub fn parsed<T>(
         &self,
         name: &'static str,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<Option<T>, LaunchError> {
         self.get(name)
-            .map(|text| parse(text).map_err(|expected| self.bad(name, expected)))
+            .map(|text| parse(text).map_err(|expected| self.bad_value(name, expected)))
             .transpose()
     }
 
-    pub fn bad(&self, variable: &'static str, expected: String) -> LaunchError {
+    pub fn bad_value(&self, variable: &'static str, expected: String) -> LaunchError {
         let value = self.get(variable).unwrap_or_default().to_owned();
         LaunchError::BadValue { variable, value, expected }
     }

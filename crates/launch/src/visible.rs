@@ -44,12 +44,12 @@ impl fmt::Display for DeviceId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VisibleDevices {
     devices: Vec<DeviceId>,
-    pub(crate) cut: Option<Cut>,
+    pub(crate) truncation: Option<Truncation>,
 }
 
-/// Why entries were lost.
+/// Why CUDA does not see every entry.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Cut {
+pub(crate) enum Truncation {
     Invalid(String),
     Repeated(DeviceId),
 }
@@ -57,8 +57,9 @@ pub(crate) enum Cut {
 impl VisibleDevices {
     /// Reads a value. Like the driver, it refuses nothing.
     pub fn parse(value: &str) -> Self {
-        let (mut devices, mut seen) = (Vec::<DeviceId>::new(), HashSet::new());
-        let mut cut = None;
+        let mut devices: Vec<DeviceId> = Vec::new();
+        let mut seen = HashSet::new();
+        let mut truncation = None;
         for entry in value.trim_end().trim_end_matches(',').split(',').map(str::trim) {
             let same_kind = |id: &DeviceId| {
                 devices
@@ -66,18 +67,18 @@ impl VisibleDevices {
                     .is_none_or(|first| std::mem::discriminant(first) == std::mem::discriminant(id))
             };
             let Some(id) = device_id(entry).filter(same_kind) else {
-                cut = Some(Cut::Invalid(entry.to_owned()));
+                truncation = Some(Truncation::Invalid(entry.to_owned()));
                 break;
             };
             if !seen.insert(id.clone()) {
-                return Self { devices: Vec::new(), cut: Some(Cut::Repeated(id)) };
+                return Self { devices: Vec::new(), truncation: Some(Truncation::Repeated(id)) };
             }
             devices.push(id);
         }
         if matches!(devices.first(), Some(DeviceId::Mig(_))) {
             devices.truncate(1);
         }
-        Self { devices, cut }
+        Self { devices, truncation }
     }
 
     /// The device at each ordinal.

@@ -225,7 +225,7 @@ fn host_lists_expand_or_say_why_not() {
     for (list, words) in [
         ("", "entry 1 is empty"),
         ("a,,b", "entry 2 is empty"),
-        ("a,", "entry 2 is empty"),
+        ("a,,", "entry 2 is empty"),
         ("n[3-1]", "runs backwards"),
         ("n[1-2", "do not pair up"),
         ("n1]", "do not pair up"),

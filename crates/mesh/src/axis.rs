@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     Group, GroupName, GroupRank, MeshError, Rank,
-    layout::{self, Run},
+    layout::{self, StridedRun},
     order::RankOrder,
 };
 
@@ -31,7 +31,7 @@ pub struct Axis(Arc<Inner>);
 struct Inner {
     name: Box<str>,
     size: u32,
-    runs: Vec<Run>,
+    runs: Vec<StridedRun>,
     order: Arc<RankOrder>,
     group_name: OnceLock<GroupName>,
 }
@@ -49,7 +49,7 @@ pub struct Split {
 impl Axis {
     pub(crate) fn new(
         name: &str,
-        runs: impl IntoIterator<Item = Run>,
+        runs: impl IntoIterator<Item = StridedRun>,
         order: &Arc<RankOrder>,
     ) -> Self {
         let runs = layout::coalesce(runs);
@@ -145,7 +145,7 @@ impl Axis {
     }
 
     #[inline]
-    pub(crate) fn runs(&self) -> &[Run] {
+    pub(crate) fn runs(&self) -> &[StridedRun] {
         &self.0.runs
     }
 

@@ -9,7 +9,7 @@ use twox_hash::XxHash64;
 
 use crate::{
     Axis, Mesh, PlannedCommunicator, Strategy,
-    layout::{self, Run},
+    layout::{self, StridedRun},
 };
 
 /// Identifies an ordered partition of ranks, however it was described. It prints as 16 hex digits.
@@ -51,8 +51,12 @@ impl GroupName {
         }
         let size = axis.size() as usize;
         let pattern = &ranks[..size];
+        // Strides can express the partition only if every group is the first one, shifted.
         let follows_pattern = |group: &[u32]| {
-            group.iter().zip(pattern).all(|(rank, model)| rank + pattern[0] == model + group[0])
+            group
+                .iter()
+                .zip(pattern)
+                .all(|(rank, in_pattern)| rank + pattern[0] == in_pattern + group[0])
         };
         if ranks.chunks(size).all(follows_pattern)
             && let (Some(across), Some(within)) = (layout::fit(&firsts), layout::fit(pattern))
@@ -62,11 +66,13 @@ impl GroupName {
         let mut digest = Digest::new("listed groups");
         digest.number(axis.size());
         digest.number(axis.order().len());
-        ranks.into_iter().for_each(|rank| digest.number(rank));
+        for rank in ranks {
+            digest.number(rank);
+        }
         Self(digest.0.finish())
     }
 
-    fn strided(lowest: u32, across: &[Run], within: &[Run]) -> Self {
+    fn strided(lowest: u32, across: &[StridedRun], within: &[StridedRun]) -> Self {
         let mut digest = Digest::new("strided groups");
         digest.number(lowest);
         for runs in [across, within] {

@@ -1,20 +1,20 @@
-//! One group of an axis, and the walk over its members.
+//! One group of an axis, and the iterator over its members.
 
 use std::{fmt, iter::FusedIterator};
 
 use crate::{
     GroupRank, Rank,
-    layout::{self, Run},
+    layout::{self, StridedRun},
     order::RankOrder,
 };
 
 /// The ranks that differ only in their index on one axis, in mesh order.
 ///
-/// A group stores no list: making one and walking it allocate nothing.
+/// A group stores no list: making one and iterating over it allocate nothing.
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
     pub(crate) order: &'a RankOrder,
-    pub(crate) runs: &'a [Run],
+    pub(crate) runs: &'a [StridedRun],
     pub(crate) first_slot: u32,
     pub(crate) size: u32,
 }
@@ -49,7 +49,7 @@ impl<'a> Group<'a> {
     /// The members, in mesh order.
     #[inline]
     pub fn iter(&self) -> Members<'a> {
-        let (inner, outer) = self.runs.split_last().unwrap_or((&Run::POINT, &[]));
+        let (inner, outer) = self.runs.split_last().unwrap_or((&StridedRun::POINT, &[]));
         Members {
             order: self.order,
             outer,
@@ -109,8 +109,8 @@ impl fmt::Debug for Group<'_> {
 #[derive(Clone, Debug)]
 pub struct Members<'a> {
     order: &'a RankOrder,
-    outer: &'a [Run],
-    inner: Run,
+    outer: &'a [StridedRun],
+    inner: StridedRun,
     first_slot: u32,
     slot: u32,
     position: u32,

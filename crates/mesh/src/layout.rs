@@ -1,17 +1,18 @@
 //! Stride algebra over *slots*, the positions `0..n` of a row-major array.
 //!
-//! An axis is a list of [`Run`]s, outermost first. All runs over one array are digits of one
+//! An axis is a list of [`StridedRun`]s, outermost first. All runs over one array are digits of one
 //! mixed-radix number, so a slot's digit on a run is `slot / stride % size`.
 
 /// `size` slots, `stride` apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Run {
+pub(crate) struct StridedRun {
     pub size: u32,
     pub stride: u32,
 }
 
-impl Run {
-    pub const POINT: Run = Run { size: 1, stride: 0 };
+impl StridedRun {
+    /// A single slot.
+    pub const POINT: StridedRun = StridedRun { size: 1, stride: 0 };
 
     /// The length of the aligned block of slots that this run moves within.
     pub fn span(self) -> u32 {
@@ -20,21 +21,21 @@ impl Run {
 }
 
 /// One run for each of `sizes`, in a row-major array of that shape.
-pub(crate) fn row_major(sizes: &[u32]) -> impl Iterator<Item = Run> {
+pub(crate) fn row_major(sizes: &[u32]) -> impl Iterator<Item = StridedRun> {
     let mut stride: u32 = sizes.iter().product();
     sizes.iter().map(move |&size| {
         stride /= size;
-        Run { size, stride }
+        StridedRun { size, stride }
     })
 }
 
 /// The one shortest list of runs that visits the same slots in the same order.
-pub(crate) fn coalesce(runs: impl IntoIterator<Item = Run>) -> Vec<Run> {
-    let mut merged: Vec<Run> = Vec::new();
+pub(crate) fn coalesce(runs: impl IntoIterator<Item = StridedRun>) -> Vec<StridedRun> {
+    let mut merged: Vec<StridedRun> = Vec::new();
     for run in runs.into_iter().filter(|run| run.size > 1) {
         match merged.last_mut() {
             Some(outer) if outer.stride == run.span() => {
-                *outer = Run { size: outer.size * run.size, stride: run.stride };
+                *outer = StridedRun { size: outer.size * run.size, stride: run.stride };
             }
             _ => merged.push(run),
         }
@@ -43,13 +44,13 @@ pub(crate) fn coalesce(runs: impl IntoIterator<Item = Run>) -> Vec<Run> {
 }
 
 /// The runs that visit, in ascending order, every slot whose digits on `runs` are all zero.
-pub(crate) fn complement(runs: &[Run], slots: u32) -> Vec<Run> {
+pub(crate) fn complement(runs: &[StridedRun], slots: u32) -> Vec<StridedRun> {
     let mut sorted = runs.to_vec();
     sorted.sort_unstable_by_key(|run| std::cmp::Reverse(run.stride));
-    sorted.push(Run { size: 1, stride: 1 });
+    sorted.push(StridedRun { size: 1, stride: 1 });
     let mut above = slots;
     coalesce(sorted.into_iter().map(|run| {
-        let gap = Run { size: above / run.span(), stride: run.span() };
+        let gap = StridedRun { size: above / run.span(), stride: run.span() };
         above = run.stride;
         gap
     }))
@@ -57,7 +58,7 @@ pub(crate) fn complement(runs: &[Run], slots: u32) -> Vec<Run> {
 
 /// How far position `index` of `runs` lies from position 0.
 #[inline]
-pub(crate) fn offset(runs: &[Run], mut index: u32) -> u32 {
+pub(crate) fn offset(runs: &[StridedRun], mut index: u32) -> u32 {
     let Some((outermost, inner)) = runs.split_first() else {
         return 0;
     };
@@ -71,7 +72,7 @@ pub(crate) fn offset(runs: &[Run], mut index: u32) -> u32 {
 
 /// The position of `slot` along `runs`, and its distance from position 0.
 #[inline]
-pub(crate) fn locate(runs: &[Run], slot: u32) -> (u32, u32) {
+pub(crate) fn locate(runs: &[StridedRun], slot: u32) -> (u32, u32) {
     runs.iter().fold((0, 0), |(index, offset), run| {
         let digit = slot / run.stride % run.size;
         (index * run.size + digit, offset + digit * run.stride)
@@ -79,19 +80,19 @@ pub(crate) fn locate(runs: &[Run], slot: u32) -> (u32, u32) {
 }
 
 /// Cuts `runs` into axes of `sizes`, or `None` where a cut falls inside a run unevenly.
-pub(crate) fn carve(runs: &[Run], sizes: &[u32]) -> Option<Vec<Vec<Run>>> {
+pub(crate) fn unflatten(runs: &[StridedRun], sizes: &[u32]) -> Option<Vec<Vec<StridedRun>>> {
     let mut left = runs.to_vec();
     let mut parts = vec![Vec::new(); sizes.len()];
     for (part, &size) in parts.iter_mut().zip(sizes).rev() {
         let mut wanted = size;
         while wanted > 1 {
             let run = left.pop()?;
-            let taken = Run { size: wanted.min(run.size), stride: run.stride };
+            let taken = StridedRun { size: wanted.min(run.size), stride: run.stride };
             if !wanted.max(run.size).is_multiple_of(taken.size) {
                 return None;
             }
             if taken.size < run.size {
-                left.push(Run { size: run.size / taken.size, stride: taken.span() });
+                left.push(StridedRun { size: run.size / taken.size, stride: taken.span() });
             }
             part.insert(0, taken);
             wanted /= taken.size;
@@ -100,8 +101,9 @@ pub(crate) fn carve(runs: &[Run], sizes: &[u32]) -> Option<Vec<Vec<Run>>> {
     Some(parts)
 }
 
-/// The coalesced runs that lead from `values[0]` through all of `values`, if there are any.
-pub(crate) fn fit(values: &[u32]) -> Option<Vec<Run>> {
+/// The inverse of [`offset`]: the coalesced runs that lead from `values[0]` through all of `values`,
+/// if there are any.
+pub(crate) fn fit(values: &[u32]) -> Option<Vec<StridedRun>> {
     let mut runs = Vec::new();
     let mut block = 1;
     while block < values.len() {
@@ -112,7 +114,7 @@ pub(crate) fn fit(values: &[u32]) -> Option<Vec<Run>> {
         if size < 2 || !values.len().is_multiple_of(size * block) {
             return None;
         }
-        runs.insert(0, Run { size: size as u32, stride });
+        runs.insert(0, StridedRun { size: size as u32, stride });
         block *= size;
     }
     Some(runs)

@@ -17,6 +17,7 @@
 
 mod axis;
 mod cluster;
+mod diagnostic;
 mod digest;
 mod error;
 mod finding;
@@ -28,13 +29,13 @@ mod order;
 mod plan;
 mod rank;
 mod request;
-mod saving;
 mod strategy;
 #[doc(hidden)]
 pub mod text;
 
 pub use axis::{Axis, Split};
 pub use cluster::{Cluster, ClusterBuilder, Scope};
+pub use diagnostic::Diagnostic;
 pub use digest::{Fingerprint, GroupName};
 pub use error::MeshError;
 pub use finding::{Finding, Severity};
@@ -45,3 +46,4 @@ pub use plan::{GradientGroups, Plan, PlannedCommunicator};
 pub use rank::{Coord, GroupRank, Rank};
 pub use request::Request;
 pub use strategy::Strategy;
+pub use util::{Message, Setting};

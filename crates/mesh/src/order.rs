@@ -36,10 +36,11 @@ impl RankOrder {
             return Ok(Self::consecutive(lowest, len));
         }
         let mut slot_of_rank = vec![ABSENT; (highest - lowest + 1) as usize];
-        for (second, &rank) in (0..).zip(&rank_in_slot) {
-            let first = std::mem::replace(&mut slot_of_rank[(rank - lowest) as usize], second);
-            if first != ABSENT {
-                return Err(MeshError::RepeatedRank { rank: Rank(rank), first, second });
+        for (slot, &rank) in (0..).zip(&rank_in_slot) {
+            let earlier = std::mem::replace(&mut slot_of_rank[(rank - lowest) as usize], slot);
+            if earlier != ABSENT {
+                let rank = Rank(rank);
+                return Err(MeshError::RepeatedRank { rank, first: earlier, second: slot });
             }
         }
         Ok(Self { len, lowest, table: Some(Table { rank_in_slot, slot_of_rank }) })

@@ -1,4 +1,4 @@
-//! The ways to say where a process stands.
+//! Ranks, group ranks and coords.
 
 use std::{fmt, ops::Deref};
 
@@ -11,6 +11,12 @@ pub struct Rank(pub u32);
 /// A process's position within one group: its rank in that group's communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupRank(pub u32);
+
+impl From<Rank> for u32 {
+    fn from(rank: Rank) -> u32 {
+        rank.0
+    }
+}
 
 impl fmt::Display for Rank {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -15,7 +15,7 @@ use crate::{Cluster, Mesh, MeshError, Plan, Strategy};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Request {
-    pub(crate) shape: Shape,
+    pub(crate) kind: MeshKind,
     pub(crate) degrees: Degrees,
     pub(crate) views: Vec<(String, Vec<String>)>,
     pub(crate) communicators: Vec<String>,
@@ -23,8 +23,9 @@ pub struct Request {
     pub(crate) dedicated: Vec<(String, String)>,
 }
 
+/// Where the axes of the mesh come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Shape {
+pub(crate) enum MeshKind {
     Standard(Strategy),
     Axes(Vec<(String, Option<u32>)>),
     Fixed(Mesh),
@@ -55,23 +56,23 @@ impl Degrees {
 impl Request {
     /// The standard axes `pp`, `dp_replicate`, `dp_shard`, `cp` and `tp`, with their views.
     pub fn new(strategy: Strategy) -> Self {
-        Self::of(Shape::Standard(strategy))
+        Self::of(MeshKind::Standard(strategy))
     }
 
     /// Axes of your own, outermost first, filled node by node. One size may be `None`, and takes
     /// what the others leave.
     pub fn from_axes<N: Into<String>>(axes: impl IntoIterator<Item = (N, Option<u32>)>) -> Self {
-        Self::of(Shape::Axes(axes.into_iter().map(|(name, size)| (name.into(), size)).collect()))
+        Self::of(MeshKind::Axes(axes.into_iter().map(|(name, size)| (name.into(), size)).collect()))
     }
 
     /// Exactly this mesh, wherever its ranks are. It may leave ranks of the cluster out.
     pub fn from_mesh(mesh: Mesh) -> Self {
-        Self::of(Shape::Fixed(mesh))
+        Self::of(MeshKind::Fixed(mesh))
     }
 
-    fn of(shape: Shape) -> Self {
+    fn of(kind: MeshKind) -> Self {
         let degrees = Degrees::default();
-        Self { shape, degrees, views: Vec::new(), communicators: Vec::new(), dedicated: Vec::new() }
+        Self { kind, degrees, views: Vec::new(), communicators: Vec::new(), dedicated: Vec::new() }
     }
 
     /// The size of `dp_shard`. A hybrid strategy defaults it to what the inner axes leave of a

@@ -2,7 +2,9 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{MeshError, text};
+use util::parse::Named;
+
+use crate::MeshError;
 
 /// What data-parallel ranks shard, and among whom.
 ///
@@ -32,20 +34,21 @@ pub enum Strategy {
     Replicate,
 }
 
-/// Each strategy's name, then its aliases, compared by letters and digits alone.
-const NAMES: [(Strategy, &[&str]); 6] = [
-    (Strategy::Hybrid, &["hybrid", "hsdp", "hybrid_shard", "hybrid-zero3"]),
-    (Strategy::Full, &["full", "fsdp", "fsdp2", "full_shard", "zero3"]),
-    (Strategy::Zero2, &["zero2", "shard_grad_op"]),
-    (Strategy::HybridZero2, &["hybrid-zero2", "_hybrid_shard_zero2"]),
-    (Strategy::Zero1, &["zero1"]),
-    (Strategy::Replicate, &["replicate", "ddp", "no_shard", "zero0"]),
-];
+impl Named for Strategy {
+    const NAMES: &[(Self, &[&str])] = &[
+        (Strategy::Hybrid, &["hybrid", "hsdp", "hybrid_shard", "hybrid-zero3"]),
+        (Strategy::Full, &["full", "fsdp", "fsdp2", "full_shard", "zero3"]),
+        (Strategy::Zero2, &["zero2", "shard_grad_op"]),
+        (Strategy::HybridZero2, &["hybrid-zero2", "_hybrid_shard_zero2"]),
+        (Strategy::Zero1, &["zero1"]),
+        (Strategy::Replicate, &["replicate", "ddp", "no_shard", "zero0"]),
+    ];
+}
 
 impl Strategy {
     /// The name used by flags and files.
     pub fn name(self) -> &'static str {
-        NAMES[self as usize].1[0]
+        self.main_name()
     }
 
     /// Whether it uses both `dp_replicate` and `dp_shard`.
@@ -81,12 +84,6 @@ impl FromStr for Strategy {
     type Err = MeshError;
 
     fn from_str(name: &str) -> Result<Self, MeshError> {
-        let plain = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
-        let wanted = plain(name);
-        let found = NAMES.iter().find(|(_, names)| names.iter().any(|name| plain(name) == wanted));
-        found.map(|&(strategy, _)| strategy).ok_or_else(|| MeshError::UnknownStrategy {
-            name: name.to_owned(),
-            hint: text::suggest(name, NAMES.iter().map(|(_, names)| names[0])),
-        })
+        Self::from_name(name).ok_or_else(|| MeshError::UnknownStrategy { name: name.to_owned() })
     }
 }

@@ -106,7 +106,7 @@ fn a_bad_job_is_refused_with_its_line() {
     refused(["gpu = 'H100'\ngpu_memory = 80", model, length], 6, "with a unit");
     refused(["gpu = 'H100'\ngpu_memory = 'lots'", model, length], 6, "\"80 GiB\"");
     refused([gpu, "", length], 6, "has no model");
-    refused([gpu, "layers = 2", length], 6, "lacks `hidden`");
+    refused([gpu, "layers = 2", length], 7, "lacks `hidden`");
     refused([gpu, "preset = 'gpt2'\nvocab = 9", length], 8, "cannot be used together");
     refused([gpu, "config = 'missing.json'", length], 7, "missing.json: cannot read");
     refused([gpu, model, ""], 8, "set `seq_len`");
@@ -132,16 +132,14 @@ fn following_the_advice_makes_the_job_fit() {
         let mut job = job(&format!("nodes=8 devices_per_node=8 {settings}"));
         let before = estimate(&job).unwrap();
         let fix = before.findings[0].fix();
-        for (key, value) in fix.split('`').filter_map(|part| part.split_once(" = ")) {
-            job.set(key, value.trim_matches('"')).unwrap();
-        }
-        if fix.contains("leave out `shard`") {
-            job.set("shard", "auto").unwrap();
+        for setting in before.findings[0].settings() {
+            // The only setting that a fix names without a value is a `shard` to leave out.
+            job.set(setting.key(), setting.value().unwrap_or("auto")).unwrap();
         }
         let after = estimate(&job).unwrap();
         assert!(!before.fits && after.fits, "{settings}: {fix}");
         assert_eq!(after.global_batch, before.global_batch);
-        assert!(fix.contains(&meshplan::cost::text::bytes(after.memory.total)), "{fix}");
+        assert!(fix.contains(&util::text::bytes(after.memory.total)), "{fix}");
     }
 }
 
@@ -229,7 +227,7 @@ fn figures_that_say_nothing_of_this_job_are_refused() {
     };
     refused("check-v1.json", "nccl", "threads", "say nothing about GPUs");
     refused("check-v1.json", "\"format\": 1", "\"format\": 2", "upgrade meshplan");
-    refused("config.json", "", "", "no report of `meshplan check");
+    refused("config.json", "", "", "no JSON report of `meshplan check");
     refused("all-gather.txt", "", "", "run it with 4 on each node");
     refused("all-gather.txt", "Pid", "", "which ranks ran");
     refused("pairs.txt", "", "", "no all_reduce, all_gather or reduce_scatter table");

@@ -34,8 +34,8 @@ fn encodings_and_line_ends_do_not_matter() {
     for name in ["plan-v1.toml", "plan-v1.json"] {
         let clean = fs::read_to_string(sample(name)).unwrap();
         let expected = Job::parse(&clean).unwrap().plan().unwrap();
-        for text in
-            [clean.replace('\n', "\r\n"), clean.replace('\n', "\r"), format!("\u{feff}{clean}")]
+        for text in [clean.replace('\n', "\r\n"), clean.replace('\n', "\r")]
+            .map(|text| format!("\u{feff}{text}"))
         {
             let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
             for bytes in
@@ -60,7 +60,7 @@ fn a_bad_toml_file_is_refused_with_its_line() {
         |mesh: &str| format!("format = 1\n[cluster]\nworld = 16\nnodes = 2\n[mesh]\n{mesh}\n");
     refused(&with("shrad = 4"), 6, "unknown key \"shrad\"; did you mean \"shard\"?");
     refused(&with("nodes = 4"), 6, "it belongs under [cluster]");
-    for size in ["0", "-2", "4294967296", "2.5", "\"2\""] {
+    for size in ["0", "-2", "4294967296", "2.5", "\"two\""] {
         refused(&with(&format!("pp = 2\ntp = {size}")), 7, "a whole number from 1 to 16777216");
     }
     refused(&with("pp = 2\ntp = 3"), 7, "pp 2 × tp 3 does not divide the world of 16");
@@ -83,7 +83,62 @@ fn a_bad_json_file_is_refused_with_its_line() {
     refused(&with("\"pp\": 2,\n\"shard\": 3"), 5, "`shard = 3` does not divide");
     refused(&with("\"tp\": -1"), 4, "mesh.tp");
     refused("{\"x\": 1,\n\"format\": 7}", 2, "upgrade meshplan");
-    refused("{\"format\": 1, \"findings\": []}", 1, "--save");
+    refused("{\"format\": 1, \"findings\": []}", 1, "a report cannot be read back");
+}
+
+#[test]
+fn an_error_gives_its_parts_apart() {
+    let text = "format = 1\n[cluster]\nworld = 16\nnodes = 2\n[mesh]\nshard = 3\n";
+    let error = Job::read("job.toml", text.as_bytes()).unwrap().plan().unwrap_err();
+    assert_eq!(
+        (error.file(), error.line(), error.excerpt()),
+        (Some("job.toml"), Some(6), Some("shard = 3"))
+    );
+    let diagnostic = error.diagnostic();
+    assert_eq!(
+        (diagnostic.settings()[0].key(), diagnostic.settings()[0].value()),
+        ("shard", Some("3"))
+    );
+    assert!(diagnostic.sizes().any(|size| size == ("dp", 16)));
+    assert!(diagnostic.fix().unwrap().as_str().starts_with("set `shard` to a divisor of 16"));
+}
+
+#[test]
+fn what_the_user_typed_is_never_taken_for_a_setting() {
+    let error = Job::default().set("tp", "`pp`; `tp`").unwrap_err();
+    let error = error.spelt(|setting| Some(setting.as_flag(&format!("--{}", setting.key()))));
+    assert_eq!(error.diagnostic().cause().as_str(), "`--tp` is \"`pp`; `tp`\"");
+    assert_eq!(error.diagnostic().fix().unwrap().as_str(), "use a whole number from 1 to 16777216");
+}
+
+#[test]
+fn values_are_taken_as_people_type_them() {
+    let spellings = [
+        ("cluster", "world", "1_024", "1024"),
+        ("cluster", "hosts", "a,b,", "a,b,"),
+        ("cluster", "network_gbps", "400G", "400"),
+        ("cluster", "link_gb_s", "400 Gb/s", "50"),
+        ("model", "vocab", "32,000", "32000"),
+        ("training", "seq_len", "128k", "131072"),
+        ("training", "compile", "True", "true"),
+        ("training", "trainable", "1%", "0.01"),
+    ];
+    for (table, key, typed, plain) in spellings {
+        let saved = |text: &str| {
+            let mut job = Job::default();
+            job.set(key, text).unwrap();
+            job.to_text(Syntax::Toml).unwrap()
+        };
+        let in_file = Job::parse(&format!("format = 1\n{table}.{key} = '{typed}'")).unwrap();
+        assert_eq!(saved(typed), saved(plain), "{key}");
+        assert_eq!(in_file.to_text(Syntax::Toml).unwrap(), saved(plain), "{key}");
+    }
+    let ambiguous = Job::default().set("vocab", "32k").unwrap_err().to_string();
+    assert!(ambiguous.contains("32000 or 32768"), "{ambiguous}");
+
+    let mut job = Job::parse("format = 1\ncluster = { world = 4, nodes = 1 }").unwrap();
+    job.set("axes", "data=_, model=2,").unwrap();
+    assert_eq!(job.plan().unwrap().mesh().shape(), [2, 2]);
 }
 
 #[test]

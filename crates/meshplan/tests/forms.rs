@@ -85,17 +85,18 @@ fn layouts(clean: &str) -> [(&'static str, String); 8] {
     ]
 }
 
-fn encodings(text: &str) -> [(&'static str, Vec<u8>); 6] {
+fn encodings(text: &str) -> [(&'static str, Vec<u8>); 4] {
     let marked = format!("\u{feff}{text}");
-    let wide = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
     [
         ("UTF-8", text.into()),
-        ("UTF-16LE", wide(text, u16::to_le_bytes)),
-        ("UTF-16BE", wide(text, u16::to_be_bytes)),
-        ("marked UTF-16LE", wide(&marked, u16::to_le_bytes)),
-        ("marked UTF-16BE", wide(&marked, u16::to_be_bytes)),
+        ("marked UTF-16LE", utf16(&marked, u16::to_le_bytes)),
+        ("marked UTF-16BE", utf16(&marked, u16::to_be_bytes)),
         ("marked UTF-8", marked.into()),
     ]
+}
+
+fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(unit).collect()
 }
 
 #[test]
@@ -122,57 +123,66 @@ fn json_may_be_sorted_and_on_one_line() {
 }
 
 #[test]
-fn what_is_not_plain_text_is_named() {
+fn what_is_not_plain_text_is_refused() {
     for (name, read) in every_kind() {
-        let marked = format!("\u{feff}{}", sample(name));
-        for unit in [u32::to_le_bytes, u32::to_be_bytes] {
-            let bytes: Vec<u8> = marked.chars().flat_map(|c| unit(c.into())).collect();
-            refused(read(&bytes), "UTF-32");
+        let clean = sample(name);
+        let marked = format!("\u{feff}{clean}");
+        let utf32 =
+            |unit: fn(u32) -> [u8; 4]| marked.chars().flat_map(|c| unit(c.into())).collect();
+        for bytes in [
+            utf16(&clean, u16::to_le_bytes),
+            utf16(&clean, u16::to_be_bytes),
+            utf32(u32::to_le_bytes),
+            utf32(u32::to_be_bytes),
+            b"\x1f\x8b\x08\0\0\0".to_vec(),
+            b"PK\x03\x04\x14\0".to_vec(),
+        ] {
+            refused(read(&bytes), "plain text in UTF-8");
         }
         refused(read(b""), "the file is empty");
-        refused(read(b"\x1f\x8b\x08\0\0\0"), "compressed");
-        refused(read(b"PK\x03\x04\x14\0"), "compressed");
     }
 }
 
 #[test]
-fn what_pasting_does_to_toml_and_json_is_named() {
+fn what_pasting_does_to_toml_and_json_is_shown() {
     let plans = PLANS.map(|name| (name, planned as Reader));
     for (name, read) in plans.into_iter().chain([("config.json", configured as Reader)]) {
         let clean = sample(name);
-        for (text, words) in [
-            (format!("```\n{clean}```\n"), "Markdown fence"),
-            (format!("// from the wiki\n{clean}"), "is a comment"),
-            (clean.replacen('\n', "\n<<<<<<< HEAD\n", 1), "merge conflict"),
-            (clean.replacen('"', "“", 1).replacen('"', "”", 1), "curly quotes"),
-            (clean.replace(' ', "\u{a0}"), "invisible character U+00A0"),
-            (clean.replacen('\n', "\u{200b}\n", 1), "invisible character U+200B"),
-            (format!("{clean}\x1a"), "invisible character U+001A"),
-            (format!("{{\\rtf1\\ansi\n{clean}}}"), "rich text"),
-            (format!("<!DOCTYPE html>\n<pre>{clean}</pre>"), "web page"),
-            ("version https://git-lfs.github.com/spec/v1\nsize 9\n".to_owned(), "Git LFS"),
+        for (text, shown) in [
+            (format!("```\n{clean}```\n"), "```"),
+            (format!("// from the wiki\n{clean}"), "// from the wiki"),
+            (clean.replacen('\n', "\n<<<<<<< HEAD\n", 1), "<<<<<<< HEAD"),
+            (clean.replacen('"', "“", 1).replacen('"', "”", 1), "“"),
+            (clean.replace(' ', "\u{a0}"), "\\u{a0}"),
+            (clean.replacen('\n', "\u{200b}\n", 1), "\\u{200b}"),
+            (format!("{clean}\x1a"), "\\u{1a}"),
+            (format!("{{\\rtf1\\ansi\n{clean}}}"), "rtf1"),
+            (format!("<!DOCTYPE html>\n<pre>{clean}</pre>"), "<!DOCTYPE html>"),
+            ("version https://git-lfs.github.com/spec/v1\nsize 9\n".to_owned(), "git-lfs"),
         ] {
-            refused(read(text.as_bytes()), words);
-            refused(read(text.replace('\n', "\r").as_bytes()), words);
+            refused(read(text.as_bytes()), shown);
+            refused(read(text.replace('\n', "\r").as_bytes()), shown);
         }
         refused(read(&[b"# caf\xe9\n", clean.as_bytes()].concat()), "line 1 is not UTF-8");
     }
     let trailing = |name| sample(name).replace("\n}", ",\n}");
     refused(planned(trailing("plan-v1.json").as_bytes()), "trailing comma");
     refused(configured(trailing("config.json").as_bytes()), "trailing comma");
-    refused(planned(b"format: 1\ncluster:\n  world: 8\n"), "YAML");
+    refused(planned(b"format: 1\ncluster:\n  world: 8\n"), "not valid TOML");
     let unset = sample("config.json").replace("2048", "NaN");
     refused(configured(unset.as_bytes()), "\"hidden_size\" is null or not finite");
 }
 
 #[test]
-fn a_windows_path_in_double_quotes_is_named() {
+fn a_windows_path_in_double_quotes_is_refused() {
     // The first is no escape, and the second reads as a tab and a line end.
-    for path in [r"C:\Users\me\node.xml", r"C:\temp\node.xml"] {
+    for (path, words) in
+        [(r"C:\Users\me\node.xml", r"C:\Users"), (r"C:\temp\node.xml", "backslash")]
+    {
         let toml = format!("format = 1\n[cluster]\nworld = 2\ntopology = \"{path}\"\n");
         let json = format!(r#"{{"format": 1, "cluster": {{"world": 2, "topology": "{path}"}}}}"#);
         for job in [toml, json] {
-            refused(planned(job.as_bytes()), "backslash");
+            refused(planned(job.as_bytes()), words);
         }
     }
 }

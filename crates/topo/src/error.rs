@@ -2,16 +2,18 @@
 
 use std::io;
 
-use mesh::text::quoted;
+use mesh::Diagnostic;
+use util::text::quoted;
 
 use crate::Source;
 
-/// A file or setting that cannot be used.
+/// A file or setting that cannot be used. It prints its cause and a fix, which
+/// [`diagnostic`](Self::diagnostic) gives apart.
 #[derive(Debug, thiserror::Error)]
+#[error("{}", self.diagnostic())]
 #[non_exhaustive]
 pub enum TopoError {
     /// The file cannot be opened or read.
-    #[error("cannot read {file}: {reason}")]
     #[non_exhaustive]
     Unreadable {
         /// Its name.
@@ -20,26 +22,22 @@ pub enum TopoError {
         reason: io::Error,
     },
     /// The file is cut, foreign, malformed or over a limit.
-    #[error("{at}: {problem}")]
     #[non_exhaustive]
     Malformed {
         /// Its name and line.
         at: Source,
-        /// What was found and what was expected.
+        /// What was found.
         problem: String,
+        /// What was expected, or what to do, if that is known.
+        fix: Option<String>,
     },
     /// The file was read, but does not say which GPUs a node has.
-    #[error(
-        "{file} does not show a node's GPUs; use the file that NCCL_TOPO_DUMP_FILE=topo.xml \
-         writes, or the output of `nvidia-smi topo -m`"
-    )]
     #[non_exhaustive]
     NoGpus {
         /// Its name.
         file: String,
     },
     /// A variable or version has a value that NCCL would not understand.
-    #[error("{name} is {}; expected {expected}", quoted(value))]
     #[non_exhaustive]
     BadSetting {
         /// The variable, or words for what else it is.
@@ -52,11 +50,42 @@ pub enum TopoError {
 }
 
 impl TopoError {
+    /// The cause and the fix, apart.
+    pub fn diagnostic(&self) -> Diagnostic {
+        match self {
+            Self::Unreadable { file, reason } => {
+                Diagnostic::new(format!("cannot read {file}: {reason}"))
+            }
+            Self::Malformed { at, problem, fix } => {
+                let diagnostic = Diagnostic::new(format!("{at}: {problem}"));
+                match fix {
+                    Some(fix) => diagnostic.with_fix(fix),
+                    None => diagnostic,
+                }
+            }
+            Self::NoGpus { file } => Diagnostic::new(format!("{file} does not show a node's GPUs"))
+                .with_fix(
+                    "use the file that NCCL_TOPO_DUMP_FILE=topo.xml writes, or the output of \
+                     `nvidia-smi topo -m`",
+                ),
+            Self::BadSetting { name, value, expected } => {
+                Diagnostic::new(format!("{name} is {}", quoted(value)))
+                    .with_fix(format!("expected {expected}"))
+            }
+        }
+    }
+
     pub(crate) fn malformed(at: Source, problem: impl Into<String>) -> Self {
-        Self::Malformed { at, problem: problem.into() }
+        Self::Malformed { at, problem: problem.into(), fix: None }
     }
 
     pub(crate) fn setting(name: &str, value: &str, expected: impl Into<String>) -> Self {
         Self::BadSetting { name: name.into(), value: value.into(), expected: expected.into() }
+    }
+}
+
+impl From<TopoError> for Diagnostic {
+    fn from(error: TopoError) -> Self {
+        error.diagnostic()
     }
 }

@@ -4,11 +4,11 @@
 //! those to slot i, as if that were rank i.
 
 use mesh::{Finding, Severity};
+use util::text::commas;
 
 use crate::{
     Gpu, NcclVersion, PathType, Settings, Source, Topology,
     topology::{Basis, Peer},
-    words::commas,
 };
 
 /// With fewer GPUs NCCL does not use NVLS.

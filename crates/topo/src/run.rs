@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::{
-    NcclVersion, Rings, Settings, Source, Topology, source::Seen, topology::MAX_GPUS, words::plain,
+    NcclVersion, Rings, Settings, Source, Topology,
+    source::{Seen, excerpt},
+    topology::MAX_GPUS,
 };
 
 pub(crate) const MAX_HOSTS: usize = 4096;
@@ -173,7 +175,7 @@ impl Run {
             None => self.variants.len() < MAX_NAMES,
         };
         if is_new {
-            let variant = Variant { value: value.into(), host: host().map(plain), at: at() };
+            let variant = Variant { value: value.into(), host: host().map(excerpt), at: at() };
             self.variants.entry(name.into()).or_default().push(variant);
         }
         is_new

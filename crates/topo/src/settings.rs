@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mesh::text;
+use util::text;
 
 use crate::{NcclVersion, PathType, Source, TopoError, source::Seen};
 

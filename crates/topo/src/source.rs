@@ -2,6 +2,8 @@
 
 use std::{fmt, sync::Arc};
 
+use util::text;
+
 /// A file, and a line of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Source {
@@ -12,7 +14,7 @@ pub struct Source {
 impl Source {
     /// A whole file, or another origin that has no lines.
     pub(crate) fn new(file: &str) -> Self {
-        Self { file: file.replace(char::is_control, "\u{fffd}").into(), line: 0 }
+        Self { file: text::printable(file).into(), line: 0 }
     }
 
     pub(crate) fn on_line(&self, line: u64) -> Self {
@@ -44,4 +46,9 @@ impl fmt::Display for Source {
 pub(crate) struct Seen<T> {
     pub value: T,
     pub at: Source,
+}
+
+/// Text from a file, cut to a length that suits a message and safe to print.
+pub(crate) fn excerpt(text: &str) -> String {
+    text::excerpt(text, 200)
 }

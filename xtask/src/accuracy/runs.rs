@@ -7,7 +7,7 @@ use meshplan::{
     Cluster, Plan, Request, Strategy,
     cost::{
         Gpu, Hardware, Memory, Model, Recompute, Schedule, Training, Workload,
-        calibration::{Constants, Trial},
+        calibration::{Constants, PreparedJob},
     },
 };
 use serde::Deserialize;
@@ -57,9 +57,9 @@ pub struct Run {
     /// Tokens a second on each GPU, where the source gives that or what it follows from.
     pub throughput: Option<f64>,
     /// The run with defaults for what the source leaves out.
-    pub trial: Trial,
+    pub trial: PreparedJob,
     /// The run with the least memory that the source's silence allows.
-    leanest: Trial,
+    leanest: PreparedJob,
 }
 
 pub fn read(folder: &Path) -> Result<Vec<Run>> {
@@ -75,7 +75,7 @@ impl Run {
         let (plan, training) = (row.plan()?, row.training()?);
         let trial = |training| {
             let workload = Workload::new(row.model()?, training, row.hardware()?)?;
-            anyhow::Ok(Trial::new(&workload, &plan)?)
+            anyhow::Ok(PreparedJob::new(&workload, &plan)?)
         };
         let lean = training.compile(row.compile.unwrap_or(true)).fused_loss(true);
         let lean = if row.ac.is_none() { lean.recompute(Recompute::Full) } else { lean };

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 use meshplan::{
     Cluster, Plan, Rank, Request, Sharding, Spec, Strategy,
-    cost::{Gpu, Hardware, Model, ReshardAfterForward, Tensor, Training, Workload},
+    cost::{
+        Gpu, Hardware, Model, ReshardAfterForward, Training, Workload,
+        calibration::{Tensor, layer_tensors, outer_tensors},
+    },
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -54,7 +57,7 @@ fn answer(case: &Case) -> Result<Value> {
     let memory = estimate.memory;
     Ok(json!({
         "total_params": estimate.params,
-        "layer_params": model.layer_tensors().map(Tensor::params).sum::<u64>(),
+        "layer_params": layer_tensors(&model).map(Tensor::params).sum::<u64>(),
         "param_bytes": memory.parameters * own / padded,
         "padded_param_bytes": memory.parameters,
         "grad_bytes": memory.gradients * own / padded,
@@ -85,6 +88,6 @@ fn held(model: &Model, plan: &Plan, rank: Rank) -> Result<u64> {
         let shard = Sharding::new(&rows, &[tensor.shape()[0] as usize])?.shard(rank)?;
         Ok(shard.shape()[0] as u64 * tensor.params() / tensor.shape()[0])
     };
-    let layer: u64 = model.layer_tensors().map(own).sum::<Result<_>>()?;
-    Ok(layer * u64::from(model.layers()) + model.outer_tensors().map(own).sum::<Result<u64>>()?)
+    let layer: u64 = layer_tensors(model).map(own).sum::<Result<_>>()?;
+    Ok(layer * u64::from(model.layers()) + outer_tensors(model).map(own).sum::<Result<u64>>()?)
 }

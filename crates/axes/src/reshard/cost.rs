@@ -7,12 +7,22 @@ use crate::{
     spec::Layout,
 };
 
+/// A step of a reshard, on layouts alone.
 #[derive(Clone, Copy)]
 pub(super) struct Move {
     pub kind: StepKind,
     pub axis: u8,
     pub before: Layout,
     pub after: Layout,
+}
+
+/// What a move sends, in elements.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cost {
+    /// The length of one member's block in the collective.
+    pub block: usize,
+    /// What the busiest rank sends.
+    pub sent: u128,
 }
 
 impl Move {
@@ -33,8 +43,7 @@ impl Move {
         Some(Self { kind, axis, before, after: before.with(axis, to) })
     }
 
-    /// The elements of one block, and those that the busiest rank sends.
-    pub fn cost(&self, tensor: &Sharding) -> (usize, u128) {
+    pub fn cost(&self, tensor: &Sharding) -> Cost {
         let sizes = tensor.spec().mesh().shape();
         let largest = |layout: &Layout, dim| {
             layout.axes_of(dim).fold(tensor.shape()[dim], |size, axis| {
@@ -46,10 +55,11 @@ impl Move {
             .map(|dim| largest(&self.before, dim).min(largest(&self.after, dim)))
             .product();
         let members = u128::from(sizes[usize::from(self.axis)]);
-        match self.kind {
-            StepKind::Slice | StepKind::Pad | StepKind::KeepFirst => (0, 0),
-            StepKind::AllReduce => (block, (2 * block as u128 * (members - 1)).div_ceil(members)),
-            _ => (block, block as u128 * (members - 1)),
-        }
+        let sent = match self.kind {
+            StepKind::Slice | StepKind::Pad | StepKind::KeepFirst => return Cost::default(),
+            StepKind::AllReduce => (2 * block as u128 * (members - 1)).div_ceil(members),
+            _ => block as u128 * (members - 1),
+        };
+        Cost { block, sent }
     }
 }

@@ -5,8 +5,9 @@ mod search;
 
 use std::fmt;
 
-use cost::Move;
-use mesh::{Axis, text};
+use cost::{Cost, Move};
+use mesh::Axis;
+use util::text;
 
 use crate::{AxesError, Sharding, arrays::check_shape};
 
@@ -27,7 +28,7 @@ pub struct Reshard {
     source: Sharding,
     target: Sharding,
     steps: Vec<ReshardStep>,
-    least: bool,
+    is_cheapest: bool,
 }
 
 /// What a [`ReshardStep`] does. It prints in snake case.
@@ -67,19 +68,20 @@ impl Reshard {
     /// # Errors
     /// Their meshes or shapes differ.
     pub fn new(source: &Sharding, target: &Sharding) -> Result<Self, AxesError> {
-        let (mesh, other) = (source.spec().mesh(), target.spec().mesh());
-        if mesh != other {
+        let mesh = source.spec().mesh();
+        if mesh != target.spec().mesh() {
             return Err(AxesError::OtherMesh {
-                from: format!("{mesh:?}"),
-                to: format!("{other:?}"),
+                from: mesh.clone(),
+                to: target.spec().mesh().clone(),
             });
         }
         check_shape(|| "the target".to_owned(), target.shape(), source.shape())?;
-        let (start, goal) = (source.spec().effective_layout(), target.spec().effective_layout());
+        let start = source.spec().effective_layout();
+        let goal = target.spec().effective_layout();
         let cheapest = search::cheapest(source, start, goal);
-        let least = cheapest.is_some();
+        let is_cheapest = cheapest.is_some();
         let step = |step: Move| {
-            let (block, sent) = step.cost(source);
+            let Cost { block, sent } = step.cost(source);
             let axis = source.spec().axis(step.axis).clone();
             ReshardStep {
                 kind: step.kind,
@@ -91,11 +93,11 @@ impl Reshard {
             }
         };
         let steps = cheapest
-            .unwrap_or_else(|| search::direct(source, start, goal))
+            .unwrap_or_else(|| search::greedy(source, start, goal))
             .into_iter()
             .map(step)
             .collect();
-        Ok(Self { source: source.clone(), target: target.clone(), steps, least })
+        Ok(Self { source: source.clone(), target: target.clone(), steps, is_cheapest })
     }
 
     /// Where it starts.
@@ -123,7 +125,7 @@ impl Reshard {
     /// Whether the search finished. With about six or more axes in motion it gives up, and takes a
     /// way that is right but may send more, and may pass through much larger shards.
     pub fn is_cheapest(&self) -> bool {
-        self.least
+        self.is_cheapest
     }
 }
 

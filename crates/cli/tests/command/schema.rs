@@ -1,7 +1,6 @@
 //! `meshplan schema` and `meshplan completions`.
 
 mod completions;
-mod job;
 mod outputs;
 
 use serde_json::Value;

@@ -1,16 +1,20 @@
-//! The constants of the formulas, and what `cargo xtask accuracy` needs to fit and score them.
-//! Not part of the public interface.
+//! The constants of the formulas, and what `cargo xtask` needs to fit them and to compare models with
+//! other tools. Not part of the public interface.
 
 mod fitted;
 
 pub use fitted::{BANDS, FITTED};
 use mesh::{Cluster, Plan};
 
+pub use crate::model::Tensor;
+
 use crate::{
-    Band, Collective, CostError, Hardware, Memory, Recompute, Step, Workload,
-    case::{Batch, Case, Cut},
-    layout::{Layout, Site},
+    Band, Collective, CostError, Hardware, Memory, Model, Recompute, Step, Workload,
+    batch::Batch,
+    layout::{ClusterSizes, Layout, StridedRun},
     network::Network,
+    partition::Partition,
+    scenario::Scenario,
 };
 
 /// Every number that is fitted to measurements.
@@ -44,11 +48,12 @@ pub struct Constants {
     pub shard_passes: f64,
     /// The host's time to launch one operator.
     pub launch_us: f64,
-    /// Work side by side takes the norm of this power of its times: 1 adds them, and infinity hides the shorter.
+    /// Two overlapping times combine as their p-norm, and this is p: 1 adds them, and infinity hides
+    /// the shorter.
     pub overlap: f64,
     /// The bytes that the loss holds for each logit.
     pub loss_bytes: f64,
-    /// What the allocator caches, as a share of the memory that comes and goes.
+    /// What the allocator caches, as a share of the memory that is allocated and freed in each step.
     pub slack: f64,
 }
 
@@ -76,10 +81,9 @@ pub enum Regime {
 
 impl Regime {
     pub(crate) fn of(layout: &Layout) -> Self {
-        let tp = layout.tp.reach;
-        if layout.pp.reach.size > 1 || tp.local < tp.size {
+        if layout.pp.size > 1 || layout.tp.crosses_domains() {
             Self::Spread
-        } else if layout.gathers() {
+        } else if layout.shards_weights() {
             Self::Sharded
         } else {
             Self::Unsharded
@@ -87,7 +91,11 @@ impl Regime {
     }
 
     pub(crate) fn band(self) -> Band {
-        [BANDS.sharded_seconds, BANDS.unsharded_seconds, BANDS.spread_seconds][self as usize]
+        match self {
+            Self::Sharded => BANDS.sharded_seconds,
+            Self::Unsharded => BANDS.unsharded_seconds,
+            Self::Spread => BANDS.spread_seconds,
+        }
     }
 }
 
@@ -98,28 +106,28 @@ pub const fn band(low: f64, median: f64, high: f64) -> Band {
 
 /// A workload on a plan, ready to be estimated under many sets of constants.
 #[derive(Clone, Debug)]
-pub struct Trial {
+pub struct PreparedJob {
     workload: Workload,
-    cut: Cut,
+    partition: Partition,
     batch: Batch,
 }
 
-impl Trial {
+impl PreparedJob {
     /// Runs the checks of [`Workload::estimate`].
     ///
     /// # Errors
     /// As there.
     pub fn new(workload: &Workload, plan: &Plan) -> Result<Self, CostError> {
-        let layout = Layout::of(plan, Site::new(plan.cluster()))?;
-        let cut = Cut::new(workload, layout)?;
+        let layout = Layout::of(plan, ClusterSizes::new(plan.cluster()))?;
+        let partition = Partition::new(workload, layout)?;
         let batch = Batch::of(&workload.training, layout.dp())?;
-        Ok(Self { workload: workload.clone(), cut, batch })
+        Ok(Self { workload: workload.clone(), partition, batch })
     }
 
-    pub(crate) fn case(&self) -> Case<'_> {
-        let Self { workload, cut, batch } = self;
+    pub(crate) fn case(&self) -> Scenario<'_> {
+        let Self { workload, partition, batch } = self;
         let recompute = workload.training.recompute.unwrap_or(Recompute::None);
-        Case { workload, cut, batch: *batch, recompute }
+        Scenario { workload, partition, batch: *batch, recompute }
     }
 
     /// The memory of the fullest GPU.
@@ -129,17 +137,20 @@ impl Trial {
 
     /// The time of a step.
     pub fn step(&self, constants: &Constants) -> Step {
-        self.case().step(&self.workload.network(&self.cut.layout.site, constants), constants)
+        self.case().step(
+            &self.workload.network(&self.partition.layout.cluster_sizes, constants),
+            constants,
+        )
     }
 
     /// Whether a search would offer it.
     pub fn is_offered(&self, constants: &Constants) -> bool {
-        self.memory(constants).fits_freely()
+        self.memory(constants).fits_with_cache()
     }
 
     /// Which band its step time has.
     pub fn regime(&self) -> Regime {
-        Regime::of(&self.cut.layout)
+        Regime::of(&self.partition.layout)
     }
 }
 
@@ -154,7 +165,22 @@ pub fn idle_collective(
     collective: Collective,
     bytes: f64,
 ) -> Result<f64, CostError> {
-    let (site, idle) = (Site::new(cluster), Constants { skew_us: 0.0, ..*constants });
-    let network = Network::new(&hardware.gpu()?, hardware, &site, &idle);
-    Ok(network.seconds(collective, site.reach(&[(site.world, 1)]), bytes))
+    let cluster_sizes = ClusterSizes::new(cluster);
+    let idle = Constants { skew_us: 0.0, ..*constants };
+    let network = Network::new(&hardware.gpu()?, hardware, &cluster_sizes, &idle);
+    Ok(network.seconds(
+        collective,
+        cluster_sizes.group("world", &[StridedRun { size: cluster_sizes.world, stride: 1 }]),
+        bytes,
+    ))
+}
+
+/// The parameters of one layer of `model`, named as Hugging Face names them.
+pub fn layer_tensors(model: &Model) -> impl Iterator<Item = &Tensor> {
+    model.layer_tensors()
+}
+
+/// The parameters outside the layers: embeddings, the last norm, and an untied output projection.
+pub fn outer_tensors(model: &Model) -> impl Iterator<Item = &Tensor> {
+    model.outer_tensors()
 }

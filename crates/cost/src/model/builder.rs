@@ -1,5 +1,7 @@
 //! A model from its sizes, or from a parameter count alone.
 
+use util::{Message, key, message};
+
 use super::{Experts, Model, Shape, even_head_dim};
 use crate::CostError;
 
@@ -58,22 +60,22 @@ impl ModelBuilder {
     /// # Errors
     /// A size that is missing, zero, over 2^24 or at odds with another; or over 10^15 parameters.
     pub fn build(self) -> Result<Model, CostError> {
-        let needed = |key, size: Option<u32>| {
+        let needed = |name, size: Option<u32>| {
             size.ok_or_else(|| {
-                let message = format!(
-                    "the model lacks `{key}`; give `layers`, `hidden`, `ffn`, `heads` and `vocab`"
-                );
-                CostError::at("model", message)
+                let sizes = Message::join(["layers", "hidden", "ffn", "heads"].map(key), ", ");
+                let fix = message!("give {} and {}", sizes, key("vocab"));
+                CostError::new(name, message!("the model lacks {}", key(name)), fix)
             })
         };
-        let (layers, hidden) = (needed("layers", self.layers)?, needed("hidden", self.hidden)?);
+        let layers = needed("layers", self.layers)?;
+        let hidden = needed("hidden", self.hidden)?;
         let heads = needed("heads", self.heads)?;
         let experts = match (self.experts, self.top_k) {
             (None | Some(1), None) => None,
             (Some(count), Some(top_k)) => Some(Experts { count, top_k, shared_ffn: 0 }),
             _ => {
-                let message = "`experts` and `top_k` go together; give both";
-                return Err(CostError::at("experts", message).or_at("top_k"));
+                let cause = message!("{} and {} go together", key("experts"), key("top_k"));
+                return Err(CostError::new("experts", cause, "give both"));
             }
         };
         Model::new(Shape {
@@ -106,19 +108,19 @@ impl Model {
     /// A count outside 10^7 to 10^14.
     pub fn from_params(params: f64) -> Result<Self, CostError> {
         if !(1e7..=1e14).contains(&params) {
-            let message = format!(
-                "`params` is {params:?}; use a count from 1e7 to 1e14, such as 7e9, or give the model's sizes"
-            );
-            return Err(CostError::at("params", message));
+            let cause = message!("{} is {params:?}", key("params"));
+            let fix = "use a count from 1e7 to 1e14, such as 7e9, or give the model's sizes";
+            return Err(CostError::new("params", cause, fix));
         }
         let in_layers = |hidden: f64| params - f64::from(VOCAB) * hidden;
-        let miss = |heads: &u32| {
+        // A layer has about 12 × hidden² parameters.
+        let aspect_error = |heads: &u32| {
             let hidden = f64::from(heads * 128);
             (in_layers(hidden) - 12.0 * hidden.powi(3) / ASPECT).abs()
         };
         let choices = (1..8).chain((8..=800).step_by(8));
         let heads = choices.filter(|&heads| in_layers(f64::from(heads * 128)) > params / 4.0);
-        let heads = heads.min_by(|a, b| miss(a).total_cmp(&miss(b))).unwrap_or(1);
+        let heads = heads.min_by(|a, b| aspect_error(a).total_cmp(&aspect_error(b))).unwrap_or(1);
         let hidden = f64::from(heads * 128);
         let layers = (in_layers(hidden) / (12.0 * hidden * hidden)).round().max(1.0);
         let ffn = (in_layers(hidden) / layers / hidden - 4.0 * hidden - 2.0) / 3.0;

@@ -1,10 +1,8 @@
 //! A model from a Hugging Face `config.json`.
 
-use mesh::{
-    MAX_RANKS,
-    text::{quoted, saving_fault, suggest},
-};
+use mesh::MAX_RANKS;
 use serde_json::Value;
+use util::text::{quoted, suggest};
 
 use super::{
     Experts, Model, Shape, Window, even_head_dim,
@@ -12,29 +10,42 @@ use super::{
 };
 use crate::CostError;
 
-/// Each `model_type`, and what transformers takes for absent fields: the key-value heads and the
-/// width of a head (0 where they follow from the heads), and whether the embeddings are tied.
-const FAMILIES: [(&str, u32, u32, bool); 16] = [
-    ("llama", 0, 0, false),
-    ("mistral", 8, 0, false),
-    ("mixtral", 8, 0, false),
-    ("qwen2", 32, 0, false),
-    ("qwen2_moe", 16, 0, false),
-    ("qwen3", 32, 128, false),
-    ("qwen3_moe", 4, 0, false),
-    ("gemma", 16, 256, true),
-    ("gemma2", 4, 256, true),
-    ("gemma3_text", 4, 256, true),
-    ("phi3", 0, 0, false),
-    ("olmo2", 0, 0, false),
-    ("granite", 0, 0, false),
-    ("starcoder2", 2, 0, true),
-    ("gpt2", 0, 0, true),
-    ("gpt_neox", 0, 0, false),
+/// A `model_type`, and what transformers takes for fields that its `config.json` leaves out.
+struct Family {
+    name: &'static str,
+    /// `None` if there are as many as heads.
+    kv_heads: Option<u32>,
+    /// `None` if it is the hidden size over the heads.
+    head_dim: Option<u32>,
+    tied_embeddings: bool,
+}
+
+const LLAMA: Family =
+    Family { name: "llama", kv_heads: None, head_dim: None, tied_embeddings: false };
+const GEMMA: Family =
+    Family { name: "gemma", kv_heads: Some(16), head_dim: Some(256), tied_embeddings: true };
+
+const FAMILIES: [Family; 16] = [
+    LLAMA,
+    Family { name: "mistral", kv_heads: Some(8), ..LLAMA },
+    Family { name: "mixtral", kv_heads: Some(8), ..LLAMA },
+    Family { name: "qwen2", kv_heads: Some(32), ..LLAMA },
+    Family { name: "qwen2_moe", kv_heads: Some(16), ..LLAMA },
+    Family { name: "qwen3", kv_heads: Some(32), head_dim: Some(128), ..LLAMA },
+    Family { name: "qwen3_moe", kv_heads: Some(4), ..LLAMA },
+    GEMMA,
+    Family { name: "gemma2", kv_heads: Some(4), ..GEMMA },
+    Family { name: "gemma3_text", kv_heads: Some(4), ..GEMMA },
+    Family { name: "phi3", ..LLAMA },
+    Family { name: "olmo2", ..LLAMA },
+    Family { name: "granite", ..LLAMA },
+    Family { name: "starcoder2", kv_heads: Some(2), tied_embeddings: true, ..LLAMA },
+    Family { name: "gpt2", tied_embeddings: true, ..LLAMA },
+    Family { name: "gpt_neox", ..LLAMA },
 ];
 
-/// A real one has a few kilobytes, and JSON in memory takes up to 100 times its size.
-const MOST_BYTES: usize = 1 << 20;
+/// A real `config.json` has a few kilobytes, and JSON in memory takes up to 100 times its size.
+const MAX_BYTES: usize = 1 << 20;
 
 impl Model {
     /// Reads the text of a Hugging Face `config.json`. The main sizes must be there; any other
@@ -43,55 +54,61 @@ impl Model {
     /// # Errors
     /// Bad JSON or over 1 MiB of it, a bad or missing size, quantised weights, or an unknown `model_type`.
     pub fn from_config(json: &str) -> Result<Self, CostError> {
-        if json.len() > MOST_BYTES {
-            return Err(refusal("it is over the limit of 1 MiB; give the model's own config.json"));
+        if json.len() > MAX_BYTES {
+            return Err(bad_config("it is over the limit of 1 MiB", GIVE_THE_REAL_ONE));
         }
+        // JSON may start with a byte-order mark, which serde_json does not skip.
+        let json = json.trim_start_matches('\u{feff}');
         // Python writes these, though JSON has no such numbers. No size can be one.
-        let json = json.trim_start_matches('\u{feff}').replace("-Infinity", "null");
-        let json = json.replace("Infinity", "null").replace("NaN", "null");
-        let json = json.replace("\r\n", "\n").replace('\r', "\n");
+        let json = json.replace("-Infinity", "null").replace("Infinity", "null");
+        let json = json.replace("NaN", "null");
         let config = serde_json::from_str(&json).map_err(|error| {
-            let cause = saving_fault(&json, error.line()).map(|cause| format!(": {cause}"));
-            refusal(format!("this is not valid JSON: {error}{}", cause.unwrap_or_default()))
+            let line = json.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+            let cause =
+                format!("this is not valid JSON: {error}, in {}", quoted(line.trim_ascii()));
+            bad_config(cause, GIVE_THE_REAL_ONE)
         })?;
-        Self::from_json(&config).map_err(|error| refusal(error.to_string()))
+        Self::from_json(&config).map_err(|error| error.also_about("config"))
     }
 
     pub(super) fn from_json(json: &Value) -> Result<Self, CostError> {
-        let Some(family) = json["model_type"].as_str() else {
-            return Err(refusal("it has no \"model_type\"; give the model's own config.json"));
+        let Some(name) = json["model_type"].as_str() else {
+            return Err(bad_config("it has no \"model_type\"", GIVE_THE_REAL_ONE));
         };
-        let Some(&(_, kv_heads, head_dim, tied)) = FAMILIES.iter().find(|row| row.0 == family)
-        else {
-            return Err(refusal(format!(
-                "the architecture {} is not modelled; give its sizes under [model] if it is Llama-like, or {}",
-                quoted(family),
-                suggest("", FAMILIES.map(|row| row.0))
-            )));
+        let Some(family) = FAMILIES.iter().find(|family| family.name == name) else {
+            let known = suggest("", FAMILIES.map(|family| family.name));
+            return Err(bad_config(
+                format!("the architecture {} is not modelled", quoted(name)),
+                format!("give its sizes instead if it is Llama-like, or {known}"),
+            ));
         };
-        let config = Config { json, family };
-        config.refuse_the_unmodelled()?;
-        let (hidden, heads) =
-            (config.needed("hidden_size")?, config.needed("num_attention_heads")?);
-        let layers = config.needed("num_hidden_layers")?;
+        let config = Config { json, family: name };
+        config.check_supported()?;
+        let hidden = config.required("hidden_size")?;
+        let heads = config.required("num_attention_heads")?;
+        let layers = config.required("num_hidden_layers")?;
         let blocks = config.blocks()?;
-        let grouped = !matches!(blocks.style, Style::Gpt2 | Style::GptNeox);
-        let stated = |key, default| if grouped { config.size_or(key, default) } else { Ok(None) };
+        // These two families ignore the fields of grouped-query attention.
+        let has_gqa = !matches!(blocks.style, Style::Gpt2 | Style::GptNeox);
+        let gqa_size =
+            |key, default| if has_gqa { config.optional(key, default) } else { Ok(None) };
         Self::new(Shape {
             layers,
             hidden,
-            ffn: match family {
-                "gpt2" => config.size_or("n_inner", 0)?.unwrap_or(4 * hidden),
-                "qwen2_moe" | "qwen3_moe" => config.needed("moe_intermediate_size")?,
-                _ => config.needed("intermediate_size")?,
+            ffn: match name {
+                "gpt2" => config.optional("n_inner", None)?.unwrap_or(4 * hidden),
+                "qwen2_moe" | "qwen3_moe" => config.required("moe_intermediate_size")?,
+                _ => config.required("intermediate_size")?,
             },
             heads,
-            kv_heads: stated("num_key_value_heads", kv_heads)?.unwrap_or(heads),
-            head_dim: stated("head_dim", head_dim)?
-                .map_or_else(|| even_head_dim(hidden, heads), Ok)?,
-            vocab: config.needed("vocab_size")?,
+            kv_heads: gqa_size("num_key_value_heads", family.kv_heads)?.unwrap_or(heads),
+            head_dim: match gqa_size("head_dim", family.head_dim)? {
+                Some(head_dim) => head_dim,
+                None => even_head_dim(hidden, heads)?,
+            },
+            vocab: config.required("vocab_size")?,
             gated_mlp: matches!(blocks.style, Style::Llama | Style::Phi3),
-            tied_embeddings: config.flag("tie_word_embeddings", tied)?,
+            tied_embeddings: config.flag("tie_word_embeddings", family.tied_embeddings)?,
             experts: config.experts()?,
             window: config.window(layers)?,
             blocks,
@@ -99,10 +116,13 @@ impl Model {
     }
 }
 
-fn refusal(message: impl Into<String>) -> CostError {
-    CostError::at("config", message)
+const GIVE_THE_REAL_ONE: &str = "give the model's own config.json";
+
+fn bad_config(cause: impl Into<String>, fix: impl Into<String>) -> CostError {
+    CostError::new("config", cause, fix)
 }
 
+/// The fields of a `config.json`.
 struct Config<'a> {
     json: &'a Value,
     family: &'a str,
@@ -122,29 +142,29 @@ impl Config<'_> {
         self.json.get(key).or_else(|| self.json.get(other))
     }
 
-    /// An absent field takes `default`. A null one, or a default of 0, gives none.
-    fn size_or(&self, key: &str, default: u32) -> Result<Option<u32>, CostError> {
-        let whole = |size: &f64| size.fract() == 0.0 && (1.0..=MAX_RANKS.into()).contains(size);
+    /// A size that is `default` if the field is absent, and `None` if it is null.
+    fn optional(&self, key: &str, default: Option<u32>) -> Result<Option<u32>, CostError> {
+        let is_valid = |size: &f64| size.fract() == 0.0 && (1.0..=MAX_RANKS.into()).contains(size);
         match self.get(key) {
-            None => Ok((default > 0).then_some(default)),
+            None => Ok(default),
             Some(Value::Null) => Ok(None),
-            Some(value) => {
-                value.as_f64().filter(whole).map(|size| Some(size as u32)).ok_or_else(|| {
-                    wrong(key, value, &format!("a whole number from 1 to {MAX_RANKS}"))
-                })
-            }
+            Some(value) => match value.as_f64().filter(is_valid) {
+                Some(size) => Ok(Some(size as u32)),
+                None => Err(wrong(key, value, &format!("a whole number from 1 to {MAX_RANKS}"))),
+            },
         }
     }
 
-    fn size(&self, key: &str, default: u32) -> Result<u32, CostError> {
-        self.size_or(key, default)?.ok_or_else(|| match self.get(key) {
-            None => refusal(format!("it has no \"{key}\"; add it")),
-            Some(_) => refusal(format!("\"{key}\" is null or not finite; use a whole number")),
+    fn required(&self, key: &str) -> Result<u32, CostError> {
+        self.optional(key, None)?.ok_or_else(|| match self.get(key) {
+            None => bad_config(format!("it has no \"{key}\""), "add it"),
+            Some(_) => bad_config(format!("\"{key}\" is null or not finite"), "use a whole number"),
         })
     }
 
-    fn needed(&self, key: &str) -> Result<u32, CostError> {
-        self.size(key, 0)
+    /// A size that is `default` if the field is absent.
+    fn size(&self, key: &str, default: u32) -> Result<u32, CostError> {
+        if self.get(key).is_some() { self.required(key) } else { Ok(default) }
     }
 
     fn flag(&self, key: &str, default: bool) -> Result<bool, CostError> {
@@ -155,7 +175,7 @@ impl Config<'_> {
         }
     }
 
-    fn refuse_the_unmodelled(&self) -> Result<(), CostError> {
+    fn check_supported(&self) -> Result<(), CostError> {
         let dense_layers = self.json["mlp_only_layers"].as_array().is_some_and(|l| !l.is_empty());
         let found = [
             ("quantization_config", !self.json["quantization_config"].is_null()),
@@ -163,11 +183,13 @@ impl Config<'_> {
             ("mlp_only_layers", dense_layers),
             ("decoder_sparse_step", self.size("decoder_sparse_step", 1)? > 1),
         ];
-        found.into_iter().find(|&(_, set)| set).map_or(Ok(()), |(key, _)| {
-            Err(refusal(format!(
-                "\"{key}\" is not modelled; remove it to estimate the model without it"
-            )))
-        })
+        match found.into_iter().find(|&(_, is_set)| is_set) {
+            None => Ok(()),
+            Some((key, _)) => Err(bad_config(
+                format!("\"{key}\" is not modelled"),
+                "remove it to estimate the model without it",
+            )),
+        }
     }
 
     fn blocks(&self) -> Result<Blocks, CostError> {
@@ -214,15 +236,16 @@ impl Config<'_> {
         Ok(Some(Experts { count, top_k: self.size("num_experts_per_tok", top_k)?, shared_ffn }))
     }
 
+    /// The sliding window of a model with `all` layers.
     fn window(&self, all: u32) -> Result<Option<Window>, CostError> {
         let (default, layers) = match self.family {
-            "mistral" => (4096, all),
-            "mixtral" | "phi3" | "starcoder2" => (0, all),
-            "gemma2" => (4096, all.div_ceil(2)),
-            "gemma3_text" => (4096, all - all / self.size("sliding_window_pattern", 6)?),
+            "mistral" => (Some(4096), all),
+            "mixtral" | "phi3" | "starcoder2" => (None, all),
+            "gemma2" => (Some(4096), all.div_ceil(2)),
+            "gemma3_text" => (Some(4096), all - all / self.size("sliding_window_pattern", 6)?),
             "qwen2" | "qwen3" if self.flag("use_sliding_window", false)? => {
                 let full = self.json["max_window_layers"].as_u64().unwrap_or(28);
-                (4096, u64::from(all).saturating_sub(full) as u32)
+                (Some(4096), u64::from(all).saturating_sub(full) as u32)
             }
             _ => return Ok(None),
         };
@@ -230,7 +253,7 @@ impl Config<'_> {
             kinds.iter().take(all as usize).filter(|&kind| kind == "sliding_attention").count()
                 as u32
         });
-        Ok(self.size_or("sliding_window", default)?.map(|tokens| Window { tokens, layers }))
+        Ok(self.optional("sliding_window", default)?.map(|tokens| Window { tokens, layers }))
     }
 }
 
@@ -240,5 +263,5 @@ fn wrong(key: &str, value: &Value, expected: &str) -> CostError {
         Value::String(text) => quoted(text),
         other => quoted(&other.to_string()),
     };
-    refusal(format!("\"{key}\" is {shown}; use {expected}"))
+    bad_config(format!("\"{key}\" is {shown}"), format!("use {expected}"))
 }

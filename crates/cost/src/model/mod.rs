@@ -12,7 +12,9 @@ pub(crate) use tensors::Split;
 pub use tensors::Tensor;
 use tensors::{Blocks, Tensors};
 
-use crate::{CostError, error::count};
+use util::{key, message};
+
+use crate::{CostError, error::check_count};
 
 const MAX_PARAMS: f64 = 1e15;
 
@@ -32,11 +34,12 @@ pub struct Model {
     pub(crate) shape_guessed: bool,
 }
 
+/// The sizes of a model.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Shape {
     pub layers: u32,
     pub hidden: u32,
-    /// Of one expert, where there are experts.
+    /// The width of the MLP, or of one expert.
     pub ffn: u32,
     pub heads: u32,
     pub kv_heads: u32,
@@ -77,10 +80,10 @@ impl Model {
         let outer = size(&tensors.input) + size(&tensors.output);
         let params = f64::from(shape.layers) * size(&tensors.layer) + outer;
         if params > MAX_PARAMS {
-            let message = format!(
-                "the model comes to {params:.1e} parameters, over the limit of {MAX_PARAMS:e}; check its sizes"
+            let cause = format!(
+                "the model comes to {params:.1e} parameters, over the limit of {MAX_PARAMS:e}"
             );
-            return Err(CostError::at("layers", message));
+            return Err(CostError::new("layers", cause, "check its sizes"));
         }
         Ok(Self { shape, tensors: Arc::new(tensors), shape_guessed: false })
     }
@@ -97,24 +100,22 @@ impl Model {
     }
 
     /// Whether the output projection is the embedding table.
-    #[doc(hidden)]
     pub fn tied_embeddings(&self) -> bool {
         self.shape.tied_embeddings
     }
 
     /// The parameters of one layer, named as Hugging Face names them.
-    #[doc(hidden)]
-    pub fn layer_tensors(&self) -> impl Iterator<Item = &Tensor> {
+    pub(crate) fn layer_tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.tensors.layer.iter()
     }
 
     /// The parameters outside the layers: embeddings, the last norm, and an untied output projection.
-    #[doc(hidden)]
-    pub fn outer_tensors(&self) -> impl Iterator<Item = &Tensor> {
+    pub(crate) fn outer_tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.end_tensors(true, true)
     }
 
-    /// What a stage holds beside its layers. Two ends of a pipeline each hold a tied table.
+    /// What a pipeline stage holds beside its layers, if it has the `input` or the `output` end of the
+    /// model. Tied embeddings are held once by a stage with both ends, and else by each end.
     pub(crate) fn end_tensors(&self, input: bool, output: bool) -> impl Iterator<Item = &Tensor> {
         let Tensors { input: first, output: last, .. } = &*self.tensors;
         let shared = usize::from(input && self.tied_embeddings());
@@ -125,24 +126,30 @@ impl Model {
 
 impl Shape {
     fn check(&self) -> Result<(), CostError> {
-        let Self { layers, hidden, ffn, heads, kv_heads, head_dim, vocab, .. } = *self;
-        let keys = ["layers", "hidden", "ffn", "heads", "kv_heads", "head_dim", "vocab"];
-        let sizes = [layers, hidden, ffn, heads, kv_heads, head_dim, vocab];
-        for (key, size) in keys.into_iter().zip(sizes) {
-            count(key, size)?;
+        let Self { heads, kv_heads, .. } = *self;
+        for (name, size) in [
+            ("layers", self.layers),
+            ("hidden", self.hidden),
+            ("ffn", self.ffn),
+            ("heads", heads),
+            ("kv_heads", kv_heads),
+            ("head_dim", self.head_dim),
+            ("vocab", self.vocab),
+        ] {
+            check_count(name, size)?;
         }
         if !heads.is_multiple_of(kv_heads) {
-            let message = format!(
-                "{kv_heads} key-value heads do not divide {heads} heads; set `kv_heads` to a divisor of {heads}"
-            );
-            return Err(CostError::at("kv_heads", message));
+            let cause = format!("{kv_heads} key-value heads do not divide {heads} heads");
+            let fix = message!("set {} to a divisor of {heads}", key("kv_heads"));
+            let error = CostError::new("kv_heads", cause, fix);
+            return Err(error.with_size("kv_heads", kv_heads).with_size("heads", heads));
         }
         if let Some(Experts { count: experts, top_k, .. }) = self.experts
-            && count("top_k", top_k)? > count("experts", experts)?
+            && check_count("top_k", top_k)? > check_count("experts", experts)?
         {
-            let message =
-                format!("a token cannot take {top_k} of {experts} experts; lower `top_k`");
-            return Err(CostError::at("top_k", message));
+            let cause = format!("a token cannot take {top_k} of {experts} experts");
+            let error = CostError::new("top_k", cause, message!("lower {}", key("top_k")));
+            return Err(error.with_size("top_k", top_k).with_size("experts", experts));
         }
         Ok(())
     }
@@ -158,8 +165,10 @@ impl Shape {
 
     /// The MLP width that one token passes through.
     pub fn active_ffn(&self) -> f64 {
-        let (taken, shared) = self.experts.map_or((1, 0), |moe| (moe.top_k, moe.shared_ffn));
-        f64::from(self.ffn) * f64::from(taken) + f64::from(shared)
+        match self.experts {
+            Some(moe) => f64::from(self.ffn) * f64::from(moe.top_k) + f64::from(moe.shared_ffn),
+            None => f64::from(self.ffn),
+        }
     }
 
     /// The weights of one layer that a token is multiplied by, on one of `tp` ranks.
@@ -181,9 +190,10 @@ impl Shape {
 
 /// `hidden / heads`, for a model that does not state the width of a head.
 fn even_head_dim(hidden: u32, heads: u32) -> Result<u32, CostError> {
-    if count("hidden", hidden)?.is_multiple_of(count("heads", heads)?) {
+    if check_count("hidden", hidden)?.is_multiple_of(check_count("heads", heads)?) {
         return Ok(hidden / heads);
     }
-    let message = format!("{heads} heads do not divide a hidden size of {hidden}; give `head_dim`");
-    Err(CostError::at("heads", message))
+    let cause = format!("{heads} heads do not divide a hidden size of {hidden}");
+    let error = CostError::new("heads", cause, message!("give {}", key("head_dim")));
+    Err(error.with_size("heads", heads).with_size("hidden", hidden))
 }

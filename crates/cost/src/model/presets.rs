@@ -1,10 +1,13 @@
 //! Well-known models, as the sizes in their `config.json`.
 
-use mesh::text::{quoted, suggest};
 use serde_json::json;
+use util::{
+    parse::normalized,
+    text::{quoted, suggest},
+};
 
 use super::Model;
-use crate::{CostError, text::plain};
+use crate::CostError;
 
 /// Name, `model_type`, then layers, hidden, ffn, heads, key-value heads, head width and vocabulary,
 /// then whether the embeddings are tied.
@@ -44,15 +47,12 @@ impl Model {
     /// # Errors
     /// An unknown name, with the nearest known one.
     pub fn preset(name: &str) -> Result<Self, CostError> {
-        let series = ["3.1", "3.2", "3.3"].iter();
-        let wanted = plain(&series.fold(name.to_owned(), |name, point| name.replace(point, "3")));
-        let Some(&(_, family, sizes, tied)) = PRESETS.iter().find(|row| plain(row.0) == wanted)
-        else {
-            let hint = suggest(name, Self::presets());
-            return Err(CostError::at(
-                "preset",
-                format!("unknown preset {}; {hint}", quoted(name)),
-            ));
+        let series = name.replace("3.1", "3").replace("3.2", "3").replace("3.3", "3");
+        let wanted = normalized(&series);
+        let found = PRESETS.iter().find(|(name, ..)| normalized(name) == wanted);
+        let Some(&(_, family, sizes, tied)) = found else {
+            let cause = format!("unknown preset {}", quoted(name));
+            return Err(CostError::new("preset", cause, suggest(name, Self::presets())));
         };
         let [layers, hidden, ffn, heads, kv_heads, head_dim, vocab] = sizes;
         let mut config = json!({

@@ -56,6 +56,7 @@ pub(super) struct Blocks {
     pub positions: u32,
 }
 
+/// The family whose tensor names and fused projections a model has.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Style {
     #[default]
@@ -66,6 +67,7 @@ pub(super) enum Style {
     GptNeox,
 }
 
+/// Where the norms stand around attention and the MLP.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Norms {
     #[default]
@@ -74,6 +76,7 @@ pub(super) enum Norms {
     Both,
 }
 
+/// What the norms of queries and keys span.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum QkNorm {
     #[default]
@@ -92,29 +95,35 @@ pub(super) struct Tensors {
 
 impl Tensors {
     pub fn of(shape: &Shape) -> Self {
-        let list = || List { tensors: Vec::new(), shape, hidden: shape.hidden.into() };
-        let [mut input, mut layer, mut output] = [list(), list(), list()];
-        let table = [shape.vocab.into(), input.hidden];
-        input.push("embed_tokens.weight", &table, Split::Rows);
+        let list = || TensorList { tensors: Vec::new(), shape, hidden: shape.hidden.into() };
+        let hidden = shape.hidden.into();
+        let embedding = [shape.vocab.into(), hidden];
+
+        let mut input = list();
+        input.push("embed_tokens.weight", &embedding, Split::Rows);
         if shape.blocks.positions > 0 {
-            input.push("wpe.weight", &[shape.blocks.positions.into(), table[1]], Split::Whole);
+            input.push("wpe.weight", &[shape.blocks.positions.into(), hidden], Split::Whole);
         }
+
+        let mut layer = list();
         layer.attention();
         layer.mlp();
         layer.norms();
-        output.norm("norm", table[1]);
-        output.push("lm_head.weight", &table, Split::Rows);
+
+        let mut output = list();
+        output.norm("norm", hidden);
+        output.push("lm_head.weight", &embedding, Split::Rows);
         Self { input: input.tensors, layer: layer.tensors, output: output.tensors }
     }
 }
 
-struct List<'a> {
+struct TensorList<'a> {
     tensors: Vec<Tensor>,
     shape: &'a Shape,
     hidden: u64,
 }
 
-impl List<'_> {
+impl TensorList<'_> {
     fn push(&mut self, name: impl Into<String>, shape: &[u64], split: Split) {
         let is_expert = shape.len() == 3;
         self.tensors.push(Tensor { name: name.into(), shape: shape.to_vec(), split, is_expert });
@@ -143,8 +152,10 @@ impl List<'_> {
 
     fn attention(&mut self) {
         let Blocks { style, qkv_bias, out_bias, qk_norm, .. } = self.shape.blocks;
-        let (hidden, head) = (self.hidden, u64::from(self.shape.head_dim));
-        let [query, key] = [self.shape.heads, self.shape.kv_heads].map(|n| u64::from(n) * head);
+        let hidden = self.hidden;
+        let head = u64::from(self.shape.head_dim);
+        let query = u64::from(self.shape.heads) * head;
+        let key = u64::from(self.shape.kv_heads) * head;
         let (fused, out) = match style {
             Style::Gpt2 => (Some("attn.c_attn"), "attn.c_proj"),
             Style::GptNeox => (Some("attention.query_key_value"), "attention.dense"),
@@ -167,9 +178,11 @@ impl List<'_> {
     }
 
     fn mlp(&mut self) {
-        let (hidden, ffn) = (self.hidden, u64::from(self.shape.ffn));
+        let hidden = self.hidden;
+        let ffn = u64::from(self.shape.ffn);
         let Some(experts) = self.shape.experts else { return self.dense_mlp("mlp", ffn) };
-        let (count, inputs) = (experts.count.into(), 1 + u64::from(self.shape.gated_mlp));
+        let count = experts.count.into();
+        let inputs = if self.shape.gated_mlp { 2 } else { 1 };
         self.push("mlp.gate.weight", &[count, hidden], Split::Whole);
         self.push("mlp.experts.gate_up_proj", &[count, inputs * ffn, hidden], Split::Rows);
         self.push("mlp.experts.down_proj", &[count, hidden, ffn], Split::Columns);
@@ -195,17 +208,18 @@ impl List<'_> {
     }
 
     fn norms(&mut self) {
-        let all = ["input", "post_attention", "pre_feedforward", "post_feedforward"];
-        let places: &[usize] = match (self.shape.blocks.style, self.shape.blocks.norms) {
+        let places: &[&str] = match (self.shape.blocks.style, self.shape.blocks.norms) {
             (Style::Gpt2, _) => {
-                return ["ln_1", "ln_2"].into_iter().for_each(|name| self.norm(name, self.hidden));
+                self.norm("ln_1", self.hidden);
+                self.norm("ln_2", self.hidden);
+                return;
             }
-            (_, Norms::Before) => &[0, 1],
-            (_, Norms::After) => &[1, 3],
-            (_, Norms::Both) => &[0, 1, 2, 3],
+            (_, Norms::Before) => &["input", "post_attention"],
+            (_, Norms::After) => &["post_attention", "post_feedforward"],
+            (_, Norms::Both) => &["input", "post_attention", "pre_feedforward", "post_feedforward"],
         };
-        for &place in places {
-            self.norm(&format!("{}_layernorm", all[place]), self.hidden);
+        for place in places {
+            self.norm(&format!("{place}_layernorm"), self.hidden);
         }
     }
 }

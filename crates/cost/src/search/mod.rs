@@ -6,8 +6,9 @@ mod space;
 
 use mesh::{Cluster, Finding, Plan, Request, Severity, Strategy};
 use space::{Point, STRATEGIES, Space};
+use util::text;
 
-use crate::{CostError, Estimate, Workload, case::Batch, error::count, text};
+use crate::{CostError, Estimate, Workload, batch::Batch, error::check_count};
 
 /// Step times within this share of each other are a tie: the model cannot tell them apart.
 const TIE: f64 = 0.02;
@@ -90,12 +91,14 @@ impl Search {
         given.map_or_else(|| Request::new(strategy), |(_, request)| request.clone())
     }
 
-    /// The data-parallel ranks that the pins leave. The mesh's own words refuse pins that cannot be kept.
+    /// The data-parallel ranks that the pins leave. Pins that do not divide the world are refused.
     fn data_ranks(&self, cluster: &Cluster) -> Result<u32, CostError> {
         let [pp, cp, tp] = [self.pp, self.cp, self.tp].map(|size| size.unwrap_or(1));
         let pins = [("shard", self.shard), ("replicate", self.replicate), ("ep", self.ep)];
         for (key, size) in pins {
-            size.map(|size| count(key, size)).transpose()?;
+            if let Some(size) = size {
+                check_count(key, size)?;
+            }
         }
         let plan = Request::new(Strategy::Full).pp(pp).cp(cp).tp(tp).resolve(cluster)?;
         let data = plan.axis("dp")?.size();
@@ -105,7 +108,7 @@ impl Search {
         })
     }
 
-    /// The pins as a request, whose refusal explains why no layout keeps them.
+    /// The pins as a request. If no layout keeps them, the error of resolving this says why.
     fn pinned(&self) -> Request {
         let setters = [
             (self.shard, Request::shard as fn(_, _) -> _),
@@ -115,12 +118,16 @@ impl Search {
             (self.tp, Request::tp),
             (self.ep, Request::ep),
         ];
-        // Hybrid's own choice of a shard size may be refused, and a search never asks for that.
+        // Hybrid's default shard size can fail on uneven nodes, but a search never uses that default.
         let is_sized = self.shard.or(self.replicate).is_some();
         let unpinned = if is_sized { Strategy::Hybrid } else { Strategy::Full };
-        let start = self.request_for(self.strategy.unwrap_or(unpinned));
-        let given = setters.into_iter().filter_map(|(size, set)| Some((size?, set)));
-        given.fold(start, |request, (size, set)| set(request, size))
+        let mut request = self.request_for(self.strategy.unwrap_or(unpinned));
+        for (size, set) in setters {
+            if let Some(size) = size {
+                request = set(request, size);
+            }
+        }
+        request
     }
 }
 
@@ -144,29 +151,40 @@ impl Workload {
         };
         let space = Space { workload: self, cluster, search, global_batch };
         space.check_size()?;
-        let (mut best, mut cramped, mut smallest) = (Vec::new(), Vec::new(), None::<Point>);
-        let (mut considered, mut fitting) = (0, 0);
+        // For each mesh: its fastest point that leaves the allocator its cache, and the smallest
+        // that fits at all.
+        let mut best = Vec::new();
+        let mut barely_fitting = Vec::new();
+        let mut smallest: Option<Point> = None;
+        let mut considered = 0;
+        let mut fitting = 0;
         let walked = space.walk(|points| {
             let fit = || points.iter().filter(|point| point.memory.fits());
             considered += points.len();
             fitting += fit().count();
-            // The last bit of speed is not worth the risk of running out of memory.
-            let worth = |point: &Point| {
-                point.step.seconds * if point.memory.fits_surely() { 1.0 } else { 1.0 + TIE / 2.0 }
+            // The last bit of speed is not penalised_seconds the risk of running out of memory.
+            let penalised_seconds = |point: &Point| {
+                point.step.seconds
+                    * if point.memory.fits_with_margin() { 1.0 } else { 1.0 + TIE / 2.0 }
             };
-            let free = fit().filter(|point| point.memory.fits_freely());
-            best.extend(free.min_by(|a, b| worth(a).total_cmp(&worth(b))).cloned());
-            cramped.extend(fit().min_by_key(|point| point.memory.unhindered).cloned());
-            smallest =
-                smallest.iter().chain(points).min_by_key(|point| point.memory.unhindered).cloned();
+            let free = fit().filter(|point| point.memory.fits_with_cache());
+            best.extend(
+                free.min_by(|a, b| penalised_seconds(a).total_cmp(&penalised_seconds(b))).cloned(),
+            );
+            barely_fitting.extend(fit().min_by_key(|point| point.memory.total_with_cache).cloned());
+            smallest = smallest
+                .iter()
+                .chain(points)
+                .min_by_key(|point| point.memory.total_with_cache)
+                .cloned();
         });
         if let Err(error) = walked {
             return Err(search.pinned().resolve(cluster).err().map_or(error, CostError::from));
         }
 
         let top = search.top.unwrap_or(10).max(1);
-        let passed_over = !best.is_empty() && cramped.len() > best.len();
-        let mut best = if best.is_empty() { cramped } else { best };
+        let passed_over = !best.is_empty() && barely_fitting.len() > best.len();
+        let mut best = if best.is_empty() { barely_fitting } else { best };
         best.sort_by(|a, b| a.step.seconds.total_cmp(&b.step.seconds));
         let ranked = rank(&best, top.max(2));
         let candidate = |point: &&Point| Candidate {
@@ -194,7 +212,7 @@ impl Workload {
     }
 }
 
-/// Again and again takes the simplest of those that tie with the fastest that is left.
+/// The `top` best points. Each is the simplest of those that tie with the fastest one still unranked.
 fn rank(by_time: &[Point], top: usize) -> Vec<&Point> {
     let mut left: Vec<&Point> = by_time.iter().collect();
     let mut ranked = Vec::new();
@@ -207,21 +225,21 @@ fn rank(by_time: &[Point], top: usize) -> Vec<&Point> {
     ranked
 }
 
-/// What breaks a tie, in order, with the words for having less of it.
+/// The criteria that break a tie, in order. Less is better, and the words describe the better point.
 fn complexity(point: &Point) -> [(u64, &'static str); 6] {
-    let layout = &point.cut.layout;
+    let layout = &point.partition.layout;
     let degrees = layout.degrees().map(u64::from);
-    let shards = layout.dense.shards.reach;
+    let shards = layout.dense.shards;
     let strategy = STRATEGIES.iter().position(|&strategy| strategy == layout.strategy);
     [
-        ((!point.memory.fits_surely()).into(), "has memory to spare"),
+        ((!point.memory.fits_with_margin()).into(), "has memory to spare"),
         (degrees.iter().filter(|&&size| size > 1).count() as u64, "has fewer axes"),
         (degrees.iter().product(), "has less model parallelism"),
         (strategy.unwrap_or(0) as u64, "has a plainer strategy"),
         (
-            (shards.local < shards.size || shards.crosses_islands).into(),
+            (shards.crosses_domains() || shards.crosses_islands).into(),
             "shards over the fastest links only",
         ),
-        (point.memory.unhindered, "needs less memory"),
+        (point.memory.total_with_cache, "needs less memory"),
     ]
 }

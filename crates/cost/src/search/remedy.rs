@@ -1,6 +1,10 @@
 //! The smallest change that makes a job fit.
 
-use mesh::{Cluster, ClusterBuilder, Plan, Request, text::counted};
+use mesh::{Cluster, Message, Plan, Request};
+use util::{
+    key, message, setting,
+    text::{self, counted},
+};
 
 use super::{
     Search,
@@ -8,41 +12,42 @@ use super::{
 };
 use crate::{
     Recompute, Training, Workload,
-    case::{Batch, Case},
-    layout::{Layout, Site},
-    text,
+    batch::Batch,
+    layout::{ClusterSizes, Layout},
+    scenario::Scenario,
 };
 
 /// How often the cluster is doubled in search of one that is large enough.
 const DOUBLINGS: u32 = 10;
 
-/// The fewest settings to change, at the same global batch. Of those, one with memory to spare,
-/// and then the fastest. If none will do, the least doubling of the nodes.
-pub(crate) fn smallest_change(case: &Case<'_>, plan: &Plan) -> String {
-    remedy(case, plan, false)
+/// The fix for a job that does not fit: the fewest settings to change, at the same global batch. Ties
+/// go to a layout with memory to spare, and then to the fastest. If no layout fits, the fix is the
+/// fewest doublings of the nodes.
+pub(crate) fn smallest_change(scenario: &Scenario<'_>, plan: &Plan) -> Message {
+    remedy(scenario, plan, false)
 }
 
-/// The same with every setting spelt out, for a `case` that the user never wrote.
-pub(super) fn any_layout(case: &Case<'_>, plan: &Plan) -> String {
-    remedy(case, plan, true)
+/// The same fix with every setting listed, for a `scenario` that a search chose and the user never wrote.
+pub(super) fn any_layout(scenario: &Scenario<'_>, plan: &Plan) -> Message {
+    remedy(scenario, plan, true)
 }
 
-fn remedy(case: &Case<'_>, plan: &Plan, in_full: bool) -> String {
+fn remedy(scenario: &Scenario<'_>, plan: &Plan, lists_all: bool) -> Message {
     let training =
-        Training { micro_batch: None, grad_accum: None, recompute: None, ..*case.training() };
-    let workload = &Workload { training, ..case.workload.clone() };
-    let free = Search::new().starting_from(|strategy| like(plan, Request::new(strategy)));
+        Training { micro_batch: None, grad_accum: None, recompute: None, ..*scenario.training() };
+    let workload = &Workload { training, ..scenario.workload.clone() };
+    let free = Search::new().starting_from(|strategy| with_extras_of(plan, Request::new(strategy)));
     // A free search passes over degrees that divide the model unevenly, which these may.
-    let [pp, cp, tp, ep] = case.layout().degrees();
+    let [pp, cp, tp, ep] = scenario.layout().degrees();
     let searches = [free.clone().pp(pp).cp(cp).tp(tp).ep(ep), free];
     let nearest = |workload: &Workload, cluster: &Cluster, global_batch: u64| {
         let rank = |point: &Point| {
-            (distance(case, point), !point.memory.fits_surely(), point.step.seconds)
+            (distance(scenario, point), !point.memory.fits_with_margin(), point.step.seconds)
         };
         let mut nearest: Option<Point> = None;
         for search in &searches {
             let _ = Space { workload, cluster, search, global_batch }.walk(|points| {
-                for point in points.iter().filter(|point| point.memory.fits_freely()) {
+                for point in points.iter().filter(|point| point.memory.fits_with_cache()) {
                     if nearest.as_ref().is_none_or(|best| rank(point) < rank(best)) {
                         nearest = Some(point.clone());
                     }
@@ -52,96 +57,118 @@ fn remedy(case: &Case<'_>, plan: &Plan, in_full: bool) -> String {
         nearest
     };
     let cluster = plan.cluster();
-    if let Some(point) = nearest(workload, cluster, case.global_batch()) {
-        return advise(case, &point, in_full);
+    if let Some(point) = nearest(workload, cluster, scenario.global_batch()) {
+        return settings_to_change(scenario, &point, lists_all);
     }
     // Trying only the leanest settings rules out a cluster far sooner.
     let leanest = training.micro_batch(1).recompute(Recompute::Full);
     let leanest = &Workload { training: leanest, ..workload.clone() };
     for times in (1..=DOUBLINGS).map(|doublings| 1 << doublings) {
-        let Some(larger) = grown(cluster, &case.layout().site, times) else { break };
-        let batches = [case.global_batch(), case.global_batch().saturating_mul(times.into())];
+        let Some(larger) = scaled_up(cluster, &scenario.layout().cluster_sizes, times) else {
+            break;
+        };
+        let batches =
+            [scenario.global_batch(), scenario.global_batch().saturating_mul(times.into())];
         let batch = batches.into_iter().find(|&batch| nearest(leanest, &larger, batch).is_some());
         if let Some(point) = batch.and_then(|batch| nearest(workload, &larger, batch)) {
             let noun = if cluster.ranks_per_node().is_some() { "node" } else { "full node" };
-            let (nodes, advice) = (counted(larger.nodes(), noun), advise(case, &point, in_full));
-            return format!("no layout fits this cluster; on {nodes}, {advice}");
+            let nodes = counted(larger.nodes(), noun);
+            let advice = settings_to_change(scenario, &point, lists_all);
+            return message!("no layout fits this cluster; on {nodes}, {}", advice);
         }
     }
-    "no layout fits, even on far more nodes; use a shorter `seq_len`, a smaller model or a larger GPU"
-        .to_owned()
+    message!(
+        "no layout fits, even on far more nodes; use a shorter {}, a smaller model or a larger GPU",
+        key("seq_len")
+    )
 }
 
 /// `request` with the order and the added communicators of `plan`.
-fn like(plan: &Plan, request: Request) -> Request {
-    let request = request.order(plan.mesh().axes().iter().map(|axis| axis.name()));
-    let request =
-        plan.added_views().fold(request, |request, (name, axes)| request.view(name, axes));
-    let shared = plan.communicators().iter().filter(|planned| planned.label().is_none());
-    let listed = shared.map(|planned| planned.axis().name());
-    let request = listed.fold(request, Request::communicator);
-    plan.dedicated().fold(request, |request, (label, axis)| request.dedicated(label, axis))
+fn with_extras_of(plan: &Plan, request: Request) -> Request {
+    let mut request = request.order(plan.mesh().axes().iter().map(|axis| axis.name()));
+    for (name, axes) in plan.added_views() {
+        request = request.view(name, axes);
+    }
+    for shared in plan.communicators().iter().filter(|planned| planned.label().is_none()) {
+        request = request.communicator(shared.axis().name());
+    }
+    for (label, axis) in plan.dedicated() {
+        request = request.dedicated(label, axis);
+    }
+    request
 }
 
 /// `times` as many nodes, each as full as the fullest, in domains as large as the largest.
-fn grown(cluster: &Cluster, site: &Site, times: u32) -> Option<Cluster> {
+fn scaled_up(cluster: &Cluster, cluster_sizes: &ClusterSizes, times: u32) -> Option<Cluster> {
     let builder = Cluster::builder().nodes(cluster.nodes().checked_mul(times)?);
-    let mut builder = builder.ranks_per_node(site.node);
+    let mut builder = builder.ranks_per_node(cluster_sizes.node);
     if let Some(islands) = cluster.island_of_device() {
         builder = builder.island_of_device(islands.iter().copied());
     }
     let domain = cluster
         .nodes_per_domain()
-        .or(cluster.domain_of(0).map(|_| site.domain.div_ceil(site.node)));
-    domain.into_iter().fold(builder, ClusterBuilder::nodes_per_domain).build().ok()
+        .or(cluster.domain_of(0).map(|_| cluster_sizes.domain.div_ceil(cluster_sizes.node)));
+    if let Some(nodes) = domain {
+        builder = builder.nodes_per_domain(nodes);
+    }
+    builder.build().ok()
 }
 
-/// A new kind of model parallelism is more work to adopt than a new setting, so it counts more.
-fn distance(case: &Case<'_>, point: &Point) -> usize {
-    let (old, new) = (case.layout(), &point.cut.layout);
+/// How much `point` changes of `scenario`. A new kind of model parallelism is more work to adopt than a new
+/// setting, so it counts more.
+fn distance(scenario: &Scenario<'_>, point: &Point) -> usize {
+    let old = scenario.layout();
+    let new = &point.partition.layout;
     let degrees = old.degrees().into_iter().zip(new.degrees()).filter(|(old, new)| old != new);
     let settings = [
         old.strategy != new.strategy || (new.strategy.is_hybrid() && old.shard != new.shard),
-        case.batch.micro != point.batch.micro,
-        case.recompute != point.recompute,
+        scenario.batch.micro != point.batch.micro,
+        scenario.recompute != point.recompute,
     ];
     let added = |(old, _)| if old == 1 { 5 } else { 2 };
     degrees.map(added).sum::<usize>() + 2 * settings.into_iter().filter(|&changed| changed).count()
 }
 
-fn advise(case: &Case<'_>, point: &Point, in_full: bool) -> String {
-    let (old, new, training) = (case.layout(), &point.cut.layout, case.training());
+fn settings_to_change(scenario: &Scenario<'_>, point: &Point, lists_all: bool) -> Message {
+    let old = scenario.layout();
+    let new = &point.partition.layout;
+    let training = scenario.training();
     let mut settings = Vec::new();
-    let mut set = |key: &str, is_needed: bool, value: String| {
-        settings.extend(is_needed.then(|| format!("`{key} = {value}`")));
-    };
-    set("strategy", in_full || old.strategy != new.strategy, format!("\"{}\"", new.strategy));
-    let sizes = |it: &Layout| (it.strategy, it.shard, it.degrees(), it.site.world);
-    set(
-        "shard",
-        new.strategy.is_hybrid() && (in_full || sizes(old) != sizes(new)),
-        new.shard.to_string(),
-    );
-    let degrees = old.degrees().into_iter().zip(new.degrees());
-    for (key, (old, new)) in ["pp", "cp", "tp", "ep"].into_iter().zip(degrees) {
-        set(key, old != new || (in_full && new > 1), new.to_string());
+    if lists_all || old.strategy != new.strategy {
+        settings.push(setting("strategy", new.strategy));
     }
-    let Batch { micro, accum } = point.batch;
-    let (sequences, is_stated) = (point.batch.sequences(new.dp()), training.global_batch.is_some());
-    set("global_batch", is_stated && sequences != case.global_batch(), sequences.to_string());
-    set("micro_batch", in_full || case.batch.micro != micro, micro.to_string());
-    let accumulates = !is_stated || training.grad_accum.is_some();
-    set("grad_accum", accumulates && (in_full || case.batch.accum != accum), accum.to_string());
-    set(
-        "recompute",
-        in_full || case.recompute != point.recompute,
-        format!("\"{}\"", point.recompute),
-    );
-    let (memory, time) = (text::bytes(point.memory.total), text::seconds(point.step.seconds));
-    match settings.is_empty() {
-        true => format!("it needs {memory} and takes {time} a step"),
-        false => {
-            format!("set {}, which needs {memory} and takes {time} a step", settings.join(", "))
+    // Hybrid's default shard size depends on all of these.
+    let mesh = |layout: &Layout| {
+        (layout.strategy, layout.shard, layout.degrees(), layout.cluster_sizes.world)
+    };
+    if new.strategy.is_hybrid() && (lists_all || mesh(old) != mesh(new)) {
+        settings.push(setting("shard", new.shard));
+    }
+    let degrees = old.degrees().into_iter().zip(new.degrees());
+    for (name, (old, new)) in ["pp", "cp", "tp", "ep"].into_iter().zip(degrees) {
+        if old != new || (lists_all && new > 1) {
+            settings.push(setting(name, new));
         }
     }
+    let Batch { micro, accum } = point.batch;
+    let sequences = point.batch.sequences(new.dp());
+    if training.global_batch.is_some() && sequences != scenario.global_batch() {
+        settings.push(setting("global_batch", sequences));
+    }
+    if lists_all || scenario.batch.micro != micro {
+        settings.push(setting("micro_batch", micro));
+    }
+    let infers_accum = training.global_batch.is_some() && training.grad_accum.is_none();
+    if !infers_accum && (lists_all || scenario.batch.accum != accum) {
+        settings.push(setting("grad_accum", accum));
+    }
+    if lists_all || scenario.recompute != point.recompute {
+        settings.push(setting("recompute", point.recompute));
+    }
+    let memory = text::bytes(point.memory.total);
+    let time = text::seconds(point.step.seconds);
+    if settings.is_empty() {
+        return message!("it needs {memory} and takes {time} a step");
+    }
+    message!("set {}, which needs {memory} and takes {time} a step", Message::join(settings, ", "))
 }

@@ -1,15 +1,18 @@
 //! The layouts and batches that a search goes through.
 
-use std::{ops::ControlFlow, sync::Arc};
+use std::{collections::HashMap, ops::ControlFlow, sync::Arc};
 
-use mesh::{Cluster, Plan, Strategy};
+use mesh::{Cluster, Message, Plan, Strategy};
+use util::{key, message};
 
 use super::Search;
 use crate::{
     CostError, Memory, Recompute, Step, Workload,
+    batch::Batch,
     calibration::FITTED,
-    case::{Batch, Case, Cut},
-    layout::{Layout, Site},
+    layout::{ClusterSizes, Layout},
+    partition::Partition,
+    scenario::Scenario,
 };
 
 /// Simplest first.
@@ -24,17 +27,17 @@ pub(super) const STRATEGIES: [Strategy; 6] = [
 const RECOMPUTES: [Recompute; 4] =
     [Recompute::None, Recompute::Selective, Recompute::Alternate, Recompute::Full];
 /// Context parallelism that leaves a rank fewer tokens of a sequence than this is not tried.
-const LEAST_TOKENS: u32 = 1024;
-/// Nor is a larger `cp` than this.
-const MOST_CP: u32 = 64;
+const MIN_TOKENS_PER_RANK: u32 = 1024;
+/// The largest `cp` that is tried.
+const MAX_CP: u32 = 64;
 /// The most estimates in one walk, which only sizes with a great many divisors reach.
-const MOST_POINTS: usize = 500_000;
+const MAX_POINTS: usize = 500_000;
 
 /// A layout with a batch and a recompute mode.
 #[derive(Clone, Debug)]
 pub(crate) struct Point {
     pub plan: Plan,
-    pub cut: Arc<Cut>,
+    pub partition: Arc<Partition>,
     pub batch: Batch,
     pub recompute: Recompute,
     pub memory: Memory,
@@ -43,11 +46,17 @@ pub(crate) struct Point {
 }
 
 impl Point {
-    pub fn case<'a>(&'a self, workload: &'a Workload) -> Case<'a> {
-        Case { workload, cut: &self.cut, batch: self.batch, recompute: self.recompute }
+    pub fn case<'a>(&'a self, workload: &'a Workload) -> Scenario<'a> {
+        Scenario {
+            workload,
+            partition: &self.partition,
+            batch: self.batch,
+            recompute: self.recompute,
+        }
     }
 }
 
+/// All the points that keep the pins of `search` and have this global batch.
 pub(crate) struct Space<'a> {
     pub workload: &'a Workload,
     pub cluster: &'a Cluster,
@@ -71,48 +80,55 @@ struct Degrees {
 impl Space<'_> {
     /// Refuses a space that [`walk`](Self::walk) would not finish. Counting takes far less time.
     pub fn check_size(&self) -> Result<(), CostError> {
-        let (mut spent, mut latest) = (0, None);
+        let mut spent = 0;
+        let mut batch_counts = HashMap::new();
         let outcome = self.layouts(|Degrees { data, shard, pp, cp, tp, ep, .. }| {
-            latest = latest.filter(|&(key, _)| key == (data, pp));
-            let (_, batches) =
-                *latest.get_or_insert_with(|| ((data, pp), self.batches(data, pp).len()));
-            let has_experts_room = (shard * cp * tp).is_multiple_of(ep);
-            spent += 1 + usize::from(has_experts_room) * batches * self.recomputes().len();
-            if spent > MOST_POINTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            let batches =
+                *batch_counts.entry((data, pp)).or_insert_with(|| self.batches(data, pp).len());
+            spent += 1;
+            if (shard * cp * tp).is_multiple_of(ep) {
+                spent += batches * self.recomputes().len();
+            }
+            if spent > MAX_POINTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         if outcome.is_continue() {
             return Ok(());
         }
-        let message = format!(
-            "there are over {MOST_POINTS} layouts to estimate; pin some of `strategy`, `tp`, `cp`, `pp` and `micro_batch`"
-        );
-        Err(CostError::at("mesh", message))
+        let degrees = Message::join(["strategy", "tp", "cp", "pp"].map(key), ", ");
+        let fix = message!("pin some of {} and {}", degrees, key("micro_batch"));
+        Err(CostError::new(
+            "strategy",
+            format!("there are over {MAX_POINTS} layouts to estimate"),
+            fix,
+        ))
     }
 
-    /// Calls `visit` with the points of each valid layout, up to [`MOST_POINTS`].
+    /// Calls `visit` with the points of each valid layout, up to [`MAX_POINTS`].
     ///
     /// # Errors
     /// If there is no point at all, the first reason why.
     pub fn walk(&self, mut visit: impl FnMut(&[Point])) -> Result<(), CostError> {
-        let site = Site::new(self.cluster);
-        let network = self.workload.network(&site, &FITTED);
-        let (mut refusal, mut found, mut points) = (None, false, Vec::new());
+        let cluster_sizes = ClusterSizes::new(self.cluster);
+        let network = self.workload.network(&cluster_sizes, &FITTED);
+        let mut first_error = None;
+        let mut found = false;
+        let mut points = Vec::new();
         let mut spent = 0;
         let _ = self.layouts(|Degrees { strategy, data, shard, pp, cp, tp, ep }| {
             spent += 1;
-            if spent > MOST_POINTS {
+            if spent > MAX_POINTS {
                 return ControlFlow::Break(());
             }
             let request = self.search.request_for(strategy).shard(shard).replicate(data / shard);
             let request = request.pp(pp).cp(cp).tp(tp).ep(ep);
             let outcome = request.resolve(self.cluster).map_err(CostError::from).and_then(|plan| {
-                let cut = Cut::new(self.workload, Layout::of(&plan, site)?)?;
-                Ok((plan, Arc::new(cut)))
+                let partition = Partition::new(self.workload, Layout::of(&plan, cluster_sizes)?)?;
+                Ok((plan, Arc::new(partition)))
             });
-            let (plan, cut) = match outcome {
+            let (plan, partition) = match outcome {
                 Ok(valid) => valid,
                 Err(error) => {
-                    refusal.get_or_insert(error);
+                    first_error.get_or_insert(error);
                     return ControlFlow::Continue(());
                 }
             };
@@ -120,12 +136,26 @@ impl Space<'_> {
             let batches = self.batches(data, pp);
             for &recompute in self.recomputes() {
                 for &batch in &batches {
-                    let case = Case { workload: self.workload, cut: &cut, batch, recompute };
-                    let memory = case.memory(&FITTED);
-                    let step = memory.fits().then(|| case.step(&network, &FITTED));
-                    let (plan, cut, step) =
-                        (plan.clone(), Arc::clone(&cut), step.unwrap_or_default());
-                    points.push(Point { plan, cut, batch, recompute, memory, step });
+                    let scenario = Scenario {
+                        workload: self.workload,
+                        partition: &partition,
+                        batch,
+                        recompute,
+                    };
+                    let memory = scenario.memory(&FITTED);
+                    let step = if memory.fits() {
+                        scenario.step(&network, &FITTED)
+                    } else {
+                        Step::default()
+                    };
+                    points.push(Point {
+                        plan: plan.clone(),
+                        partition: Arc::clone(&partition),
+                        batch,
+                        recompute,
+                        memory,
+                        step,
+                    });
                 }
             }
             if !points.is_empty() {
@@ -135,17 +165,20 @@ impl Space<'_> {
             }
             ControlFlow::Continue(())
         });
-        if found { Ok(()) } else { Err(refusal.unwrap_or_else(|| self.no_layout())) }
+        if found { Ok(()) } else { Err(first_error.unwrap_or_else(|| self.no_layout())) }
     }
 
     fn no_layout(&self) -> CostError {
-        let message = format!(
-            "no layout of {} ranks divides a global batch of {}, the heads and the layers, and keeps what the job pins; \
-             change `global_batch`, or pin less",
-            self.cluster.world(),
-            self.global_batch
+        let world = self.cluster.world();
+        let global_batch = self.global_batch;
+        let cause = format!(
+            "no layout of {world} ranks divides a global batch of {global_batch}, the heads and the \
+             layers, and keeps what the job pins"
         );
-        CostError::at("global_batch", message).or_at("mesh")
+        let fix = message!("change {}, or pin less", key("global_batch"));
+        CostError::new("global_batch", cause, fix)
+            .with_size("world", world)
+            .with_size("global_batch", global_batch)
     }
 
     fn recomputes(&self) -> &[Recompute] {
@@ -153,9 +186,11 @@ impl Space<'_> {
         if pinned.is_some() { pinned.as_slice() } else { &RECOMPUTES }
     }
 
+    /// Calls `each` with every combination of degrees that divides the world and the batch.
     fn layouts(&self, mut each: impl FnMut(Degrees) -> ControlFlow<()>) -> ControlFlow<()> {
         let Search { pp, cp, tp, ep, .. } = *self.search;
-        let (shape, training) = (&self.workload.model.shape, &self.workload.training);
+        let shape = &self.workload.model.shape;
+        let training = &self.workload.training;
         let world = self.cluster.world();
         let sizes = |pinned: Option<u32>, left: u32, valid: &dyn Fn(u32) -> bool| match pinned {
             Some(size) => vec![size],
@@ -166,9 +201,9 @@ impl Space<'_> {
         };
         // Causal attention is balanced by giving each rank two chunks of the sequence.
         let even_tokens = |cp| {
-            cp <= MOST_CP
+            cp <= MAX_CP
                 && training.seq_len.is_multiple_of(2 * cp)
-                && training.seq_len / cp >= LEAST_TOKENS
+                && training.seq_len / cp >= MIN_TOKENS_PER_RANK
         };
         let experts = sizes(ep, shape.experts.map_or(1, |experts| experts.count), &|_| true);
         let contexts = sizes(cp, world, &even_tokens);
@@ -193,7 +228,7 @@ impl Space<'_> {
         ControlFlow::Continue(())
     }
 
-    /// Each strategy with each shard size, leaving out those that are another under a longer name.
+    /// Each strategy with each shard size, leaving out those that equal a simpler strategy.
     fn shardings(&self, data: u32, cp: u32, pp: u32) -> Vec<(Strategy, u32)> {
         let Search { strategy: pinned, shard, replicate, .. } = *self.search;
         let is_valid = |&(strategy, size): &(Strategy, u32)| {
@@ -220,6 +255,7 @@ impl Space<'_> {
         all.filter(is_valid).collect()
     }
 
+    /// The ways to divide one data-parallel rank's sequences into micro-batches.
     fn batches(&self, data: u32, pp: u32) -> Vec<Batch> {
         let training = &self.workload.training;
         let Ok(each) = u32::try_from(self.global_batch / u64::from(data)) else {
@@ -239,7 +275,7 @@ impl Space<'_> {
     }
 }
 
-/// Ascending.
+/// The divisors of `number`, ascending.
 fn divisors(number: u32) -> Vec<u32> {
     let mut all: Vec<u32> = (1..=number.isqrt()).filter(|&d| number.is_multiple_of(d)).collect();
     let large: Vec<u32> = all.iter().rev().map(|small| number / small).collect();

@@ -2,16 +2,17 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io::{self, BufWriter, ErrorKind, Write},
+    io::ErrorKind,
     path::Path,
 };
 
-use super::{cannot, damaged, manifest};
-use crate::{TrainError, error::Result};
+use util::file::{self, TEMP_PREFIX};
+
+use super::{cannot, damaged, failure, manifest};
+use crate::error::Result;
 
 const LOCK: &str = ".lock";
-const UNFINISHED: &str = ".unfinished-";
-/// There from the start of a folder's first save until one has finished.
+/// A marker file that is there from the start of a folder's first save until one has finished.
 const FIRST_SAVE: &str = ".unfinished-first-save";
 
 pub(super) fn shard_name(index: usize, count: usize) -> String {
@@ -24,7 +25,7 @@ fn is_shard_name(name: &str) -> bool {
 }
 
 /// Whether `name` is one that [`create`] gives.
-pub(super) fn is_ours(name: &str) -> bool {
+pub(super) fn is_step_folder(name: &str) -> bool {
     are_numbers(name.strip_prefix("step-").and_then(|numbers| numbers.split_once("-save-")))
 }
 
@@ -38,21 +39,21 @@ fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
     entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
-/// Without a manifest, training starts afresh and its first save sweeps `dir`. That is wrong for a
-/// step's own folder, and for a checkpoint that has only lost its manifest.
+/// Checks a folder that has no manifest. Training would start afresh there, and its first save would
+/// delete the old steps. That is wrong for a checkpoint that has only lost its manifest, and for the
+/// folder of one step.
 pub(super) fn check_fresh(dir: &Path) -> Result<()> {
-    if names_in(dir).any(|name| is_ours(&name)) && !dir.join(FIRST_SAVE).exists() {
+    if names_in(dir).any(|name| is_step_folder(&name)) && !dir.join(FIRST_SAVE).exists() {
         return Err(damaged(&dir.join(manifest::NAME), "is missing"));
     }
     if names_in(dir).any(|name| is_shard_name(&name)) {
-        return Err(TrainError::Checkpoint(format!(
-            "{dir:?} has shard files but no manifest; give the folder above it"
-        )));
+        let cause = format!("{dir:?} has shard files but no manifest");
+        return Err(failure(cause, "give the folder above it"));
     }
     Ok(())
 }
 
-/// Finds out before training what the first save would find out after it.
+/// Fails before training, and not at the first save, if `dir` cannot be written.
 pub(crate) fn check_writable(dir: &Path) -> Result<()> {
     lock(dir).map(drop)
 }
@@ -62,21 +63,23 @@ pub(super) fn lock(dir: &Path) -> Result<File> {
     let open = || File::options().append(true).create(true).open(dir.join(LOCK));
     let file = fs::create_dir_all(dir).and_then(|()| open()).map_err(cannot("write to", dir))?;
     match file.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(TrainError::Checkpoint(format!(
-            "another job is saving to {dir:?}; give each job a folder of its own"
-        ))),
+        Err(TryLockError::WouldBlock) => Err(failure(
+            format!("another job is saving to {dir:?}"),
+            "give each job a folder of its own",
+        )),
         // Some cluster file systems have no locks.
         Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
     }
 }
 
 pub(super) fn begin_first_save(dir: &Path) -> Result<()> {
-    // With the mark, what is here is left from a first save that failed. Without, it may be precious.
+    // With the marker, any steps here are left from a first save that failed. Without it, they may be
+    // all that is left of a checkpoint, so they stay.
     if dir.join(FIRST_SAVE).exists() {
-        sweep(dir, FIRST_SAVE);
+        remove_stale(dir, FIRST_SAVE);
     }
     File::create(dir.join(FIRST_SAVE))
-        .and_then(|_| sync_names(dir))
+        .and_then(|_| file::sync_folder(dir))
         .map_err(cannot("write to", dir))
 }
 
@@ -94,46 +97,16 @@ pub(super) fn create(dir: &Path, steps: u64) -> Result<String> {
 
 /// Removes what earlier saves left, finished or not, and nothing else. What cannot be removed only
 /// takes up room, and the next save tries again.
-pub(super) fn sweep(dir: &Path, kept: &str) {
+pub(super) fn remove_stale(dir: &Path, kept: &str) {
     for name in names_in(dir).filter(|name| name != kept) {
         let path = dir.join(&name);
-        if name.starts_with(UNFINISHED) {
+        if name.starts_with(TEMP_PREFIX) {
             let _ = fs::remove_file(path);
-        } else if is_ours(&name) && !path.is_symlink() {
+        } else if is_step_folder(&name) && !path.is_symlink() {
             for shard in names_in(&path).filter(|name| is_shard_name(name)) {
                 let _ = fs::remove_file(path.join(shard));
             }
             let _ = fs::remove_dir(path);
         }
-    }
-}
-
-/// Writes beside `path` and renames, so that a reader finds the old file or the whole new one.
-pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let dir = parent(path);
-    let create = |path: &Path| File::create_new(path);
-    let file = tempfile::Builder::new().prefix(UNFINISHED).make_in(dir, create);
-    let file = file.map_err(cannot("write", path))?;
-    let mut out = BufWriter::new(file.as_file());
-    write(&mut out)?;
-    out.flush().and_then(|()| file.as_file().sync_all()).map_err(cannot("write", path))?;
-    drop(out);
-    file.persist(path).map_err(cannot("write", path))?;
-    sync_names(dir).map_err(cannot("write", path))
-}
-
-pub(super) fn parent(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Makes the entries of `dir` outlast a power cut, where the system can sync a folder at all.
-pub(super) fn sync_names(dir: &Path) -> io::Result<()> {
-    match File::open(dir).map(|dir| dir.sync_all()) {
-        Ok(Err(error))
-            if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) =>
-        {
-            Err(error)
-        }
-        _ => Ok(()),
     }
 }

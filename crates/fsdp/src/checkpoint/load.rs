@@ -3,7 +3,7 @@
 use meshplan::{Backend, OpenMesh, ndarray::ArrayViewMutD};
 
 use super::{Checkpoint, PARTS, tensors::ShardFile};
-use crate::{Engine, Model, Options, error::Result, layout::FITS, together};
+use crate::{Engine, Model, Options, TrainError, consensus, error::Result, layout::FITS};
 
 impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
     /// Like [`new`](Self::new), with the weights, the optimizer's state and the step count of
@@ -17,22 +17,34 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
         model: Model<Batch>,
         options: &Options,
         checkpoint: &Checkpoint,
+    ) -> Result<Self, TrainError> {
+        Ok(Self::resume_detailed(mesh, model, options, checkpoint)?)
+    }
+
+    pub(crate) fn resume_detailed(
+        mesh: &'m OpenMesh<B>,
+        model: Model<Batch>,
+        options: &Options,
+        checkpoint: &Checkpoint,
     ) -> Result<Self> {
         let mut engine = Self::zeroed(mesh, model, options)?;
-        together::check_alike(mesh, "their checkpoints", &format!("{:?}", checkpoint.manifest))?;
-        together::all_succeed(mesh, engine.load(checkpoint))?;
+        consensus::check_same(mesh, "their checkpoints", &format!("{:?}", checkpoint.manifest))?;
+        consensus::all_succeed(mesh, engine.load(checkpoint))?;
         Ok(engine)
     }
 
+    /// Reads this rank's shards from every file that overlaps them.
     fn load(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let Checkpoint { dir, manifest } = checkpoint;
         manifest.check_model(dir, &self.model.name, &self.layout)?;
-        let (rank, saved) = (self.mesh.rank(), manifest.by_name());
+        let rank = self.mesh.rank();
+        let by_name = manifest.by_name();
         let world = self.mesh.plan().cluster().world() as usize;
         for index in 0..manifest.shards.len() {
             let mut wanted = Vec::new();
             for (at, entry) in self.layout.entries() {
-                let (own, saved) = (entry.sharding.shard(rank)?, saved[entry.parameter.name()]);
+                let own = entry.sharding.shard(rank)?;
+                let saved = by_name[entry.parameter.name()];
                 if manifest.shard(saved, index)?.overlap(&own).is_some() {
                     wanted.push((at, entry.in_block(rank)?, own, saved));
                 }
@@ -45,7 +57,7 @@ impl<'m, B: Backend, Batch> Engine<'m, B, Batch> {
             for (at, range, own, saved) in wanted {
                 for (part, block) in PARTS.into_iter().zip(self.states[at].parts_mut()) {
                     let values = ArrayViewMutD::from_shape(own.shape(), &mut block[range.clone()]);
-                    file.copy((part, saved), &own, &mut values.expect(FITS))?;
+                    file.copy(part, saved, &own, &mut values.expect(FITS))?;
                 }
             }
         }

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
-    fs::File,
     io::ErrorKind,
     path::Path,
 };
@@ -11,12 +10,14 @@ use std::{
 use meshplan::{MAX_DIMS, Mesh, Rank, Shard, Sharding, Spec};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{cannot, damaged, folder};
-use crate::{TrainError, error::Result, layout::Layout, text};
+use util::file::load_text;
+
+use super::{cannot, damaged, failure, folder};
+use crate::{error::Result, layout::Layout};
 
 pub(super) const NAME: &str = "manifest.json";
 pub(super) const FORMAT: u64 = 1;
-pub(super) const MOST_BYTES: u64 = 64 << 20;
+pub(super) const MAX_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -31,7 +32,7 @@ pub(super) struct Manifest {
     pub parameters: Vec<SavedParameter>,
 }
 
-/// What tells a file from a cut or altered one.
+/// The length and checksum of a shard file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Digest {
     pub bytes: u64,
@@ -41,14 +42,14 @@ pub(super) struct Digest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct SavedParameter {
     pub name: String,
-    #[serde(deserialize_with = "few_dims")]
+    #[serde(deserialize_with = "bounded_shape")]
     pub shape: Vec<usize>,
     /// The dim that was cut into one chunk for each file.
     pub dim: usize,
 }
 
-/// Stops at the first dim too many, however long the list is.
-fn few_dims<'de, D: Deserializer<'de>>(list: D) -> std::result::Result<Vec<usize>, D::Error> {
+/// Reads a shape, and stops at the first dim too many, so that a long list takes no memory.
+fn bounded_shape<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<usize>, D::Error> {
     struct Dims;
     impl<'de> de::Visitor<'de> for Dims {
         type Value = Vec<usize>;
@@ -57,10 +58,7 @@ fn few_dims<'de, D: Deserializer<'de>>(list: D) -> std::result::Result<Vec<usize
             write!(f, "a shape of at most {MAX_DIMS} dims")
         }
 
-        fn visit_seq<A: de::SeqAccess<'de>>(
-            self,
-            mut sizes: A,
-        ) -> std::result::Result<Vec<usize>, A::Error> {
+        fn visit_seq<A: de::SeqAccess<'de>>(self, mut sizes: A) -> Result<Vec<usize>, A::Error> {
             let mut shape = Vec::new();
             while let Some(size) = sizes.next_element()? {
                 if shape.len() == MAX_DIMS {
@@ -86,15 +84,19 @@ impl Manifest {
     /// Its text, which is not empty; or `None` if `dir` has no manifest.
     pub fn read(dir: &Path) -> Result<Option<Vec<u8>>> {
         let path = dir.join(NAME);
-        match File::open(&path).and_then(|file| text::read(file, MOST_BYTES)) {
+        match load_text(&path, MAX_BYTES) {
             Ok(text) if text.is_empty() => Err(damaged(&path, "is empty")),
-            Ok(text) => Ok(Some(text)),
+            Ok(text) => Ok(Some(text.into_bytes())),
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 folder::check_fresh(dir).map(|()| None)
             }
-            Err(error) if error.kind() == ErrorKind::NotADirectory => Err(TrainError::Checkpoint(
-                format!("{dir:?} is not a folder; give the folder that has, or is to get, {NAME}"),
+            Err(error) if error.kind() == ErrorKind::NotADirectory => Err(failure(
+                format!("{dir:?} is not a folder"),
+                &format!("give the folder that has, or is to get, {NAME}"),
             )),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                Err(damaged(&path, format!("is no checkpoint's manifest ({error})")))
+            }
             Err(error) => Err(cannot("read", &path)(error)),
         }
     }
@@ -109,17 +111,17 @@ impl Manifest {
         let Version { format } =
             serde_json::from_slice(text).map_err(|error| broken(error.to_string()))?;
         if format != FORMAT {
-            return Err(TrainError::Checkpoint(format!(
-                "{path:?} has format {format}, and this release reads format {FORMAT}; use the release that wrote it"
-            )));
+            let cause =
+                format!("{path:?} has format {format}, and this release reads format {FORMAT}");
+            return Err(failure(cause, "use the release that wrote it"));
         }
         let manifest: Self =
             serde_json::from_slice(text).map_err(|error| broken(error.to_string()))?;
-        if !folder::is_ours(&manifest.folder) {
+        if !folder::is_step_folder(&manifest.folder) {
             return Err(broken(format!("{:?} is not a step's folder", manifest.folder)));
         }
         if manifest.shards.is_empty() || manifest.steps > i64::MAX.cast_unsigned() {
-            return Err(broken("`shards` or `steps` is out of range".to_owned()));
+            return Err(broken("\"shards\" or \"steps\" is out of range".to_owned()));
         }
         for parameter in &manifest.parameters {
             let shard = manifest.shard(parameter, 0);
@@ -141,24 +143,28 @@ impl Manifest {
 
     /// Refuses a model with another name or other parameters. Their order and units may differ.
     pub fn check_model(&self, dir: &Path, name: &str, layout: &Layout) -> Result<()> {
+        let Some(difference) = self.first_difference(name, layout) else { return Ok(()) };
+        let cause = format!("the checkpoint in {dir:?} is another model's: {difference}");
+        Err(failure(cause, "train that model, or use another folder"))
+    }
+
+    fn first_difference(&self, model: &str, layout: &Layout) -> Option<String> {
+        if self.model != model {
+            return Some(format!("it is of {:?}, and this is {model:?}", self.model));
+        }
         let mut saved = self.by_name();
-        let mut parameters = layout.entries().map(|(_, entry)| &entry.parameter);
-        let difference = if self.model == name {
-            let unlike = parameters.find_map(|ours| match saved.remove(ours.name()) {
-                Some(saved) if saved.shape == ours.shape() => None,
-                Some(SavedParameter { name, shape, .. }) => {
-                    Some(format!("its {name:?} has the shape {shape:?}, not {:?}", ours.shape()))
-                }
-                None => Some(format!("it lacks the parameter {:?}", ours.name())),
-            });
-            unlike.or_else(|| Some(format!("it also has the parameter {:?}", saved.keys().min()?)))
-        } else {
-            Some(format!("it is of {:?}, and this is {name:?}", self.model))
-        };
-        difference.map_or(Ok(()), |difference| {
-            Err(TrainError::Checkpoint(format!(
-                "the checkpoint in {dir:?} is another model's: {difference}; train that model, or use another folder"
-            )))
-        })
+        for (_, entry) in layout.entries() {
+            let ours = &entry.parameter;
+            let Some(SavedParameter { name, shape, .. }) = saved.remove(ours.name()) else {
+                return Some(format!("it lacks the parameter {:?}", ours.name()));
+            };
+            if shape != ours.shape() {
+                return Some(format!(
+                    "its {name:?} has the shape {shape:?}, not {:?}",
+                    ours.shape()
+                ));
+            }
+        }
+        saved.keys().min().map(|extra| format!("it also has the parameter {extra:?}"))
     }
 }

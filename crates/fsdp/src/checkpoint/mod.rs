@@ -17,9 +17,13 @@ use std::{
 
 pub(crate) use folder::check_writable;
 use manifest::Manifest;
-use meshplan::{Backend, OpenMesh};
+use meshplan::{Backend, Diagnostic, OpenMesh};
+use util::text::printable;
 
-use crate::{TrainError, error::Result, together};
+use crate::{
+    DetailedError, TrainError, consensus,
+    error::{Kind, Result},
+};
 
 /// The prefixes of a parameter's tensors in a shard file, in the order of `State::parts`.
 const PARTS: [&str; 3] = ["weights", "mean", "mean_square"];
@@ -36,15 +40,13 @@ impl Checkpoint {
     ///
     /// # Errors
     /// There is none, or its manifest is damaged or of a newer format.
-    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self, TrainError> {
         let dir = dir.as_ref();
         let text = Manifest::read(dir)?.ok_or_else(|| {
-            TrainError::Checkpoint(format!(
-                "{dir:?} has no {}; give the folder that a checkpoint was saved to",
-                manifest::NAME
-            ))
+            let fix = "give the folder that a checkpoint was saved to";
+            failure(format!("{dir:?} has no {}", manifest::NAME), fix)
         })?;
-        Self::parse(dir, &text)
+        Ok(Self::parse(dir, &text)?)
     }
 
     /// The checkpoint in `dir`, or `None` if no save has finished there. Every rank must call it, and
@@ -52,11 +54,20 @@ impl Checkpoint {
     ///
     /// # Errors
     /// The manifest is unreadable, damaged or of a newer format; or the mesh has failed.
-    pub fn find<B: Backend>(mesh: &OpenMesh<B>, dir: impl AsRef<Path>) -> Result<Option<Self>> {
-        let dir = dir.as_ref();
+    pub fn find<B: Backend>(
+        mesh: &OpenMesh<B>,
+        dir: impl AsRef<Path>,
+    ) -> Result<Option<Self>, TrainError> {
+        Ok(Self::find_detailed(mesh, dir.as_ref())?)
+    }
+
+    pub(crate) fn find_detailed<B: Backend>(
+        mesh: &OpenMesh<B>,
+        dir: &Path,
+    ) -> Result<Option<Self>> {
         let seen = if mesh.rank().0 == 0 { Manifest::read(dir) } else { Ok(None) };
-        let seen = together::all_succeed(mesh, seen)?;
-        let text = together::bytes_of(mesh, 0, &seen.unwrap_or_default())?;
+        let seen = consensus::all_succeed(mesh, seen)?;
+        let text = consensus::broadcast(mesh, 0, &seen.unwrap_or_default())?;
         (!text.is_empty()).then(|| Self::parse(dir, &text)).transpose()
     }
 
@@ -75,14 +86,17 @@ impl Checkpoint {
     }
 }
 
-fn cannot<E: Display>(verb: &str, path: &Path) -> impl Fn(E) -> TrainError {
-    move |error| TrainError::Checkpoint(format!("cannot {verb} {path:?}: {error}"))
+fn failure(cause: String, fix: &str) -> DetailedError {
+    Kind::Checkpoint.with(Diagnostic::new(cause).with_fix(fix))
 }
 
-fn damaged(path: &Path, how: impl Display) -> TrainError {
+/// Turns an I/O error into `cannot VERB PATH: error`.
+fn cannot<E: Display>(verb: &str, path: &Path) -> impl Fn(E) -> DetailedError {
+    move |error| Kind::Checkpoint.with(Diagnostic::new(format!("cannot {verb} {path:?}: {error}")))
+}
+
+fn damaged(path: &Path, how: impl Display) -> DetailedError {
     // A parser's message can quote the file.
-    let how = how.to_string().replace(char::is_control, "\u{fffd}");
-    TrainError::Checkpoint(format!(
-        "{path:?} {how}; restore it from a copy, or start afresh in another folder"
-    ))
+    let how = printable(&how.to_string());
+    failure(format!("{path:?} {how}"), "restore it from a copy, or start afresh in another folder")
 }

@@ -95,7 +95,8 @@ impl<'c> ShardFile<'c> {
     pub fn verify(checkpoint: &'c Checkpoint, index: usize) -> Result<Self> {
         let Checkpoint { dir, manifest } = checkpoint;
         let name = folder::shard_name(index, manifest.shards.len());
-        let (path, expected) = (dir.join(&manifest.folder).join(name), &manifest.shards[index]);
+        let path = dir.join(&manifest.folder).join(name);
+        let expected = &manifest.shards[index];
         let file = File::open(&path).map_err(|error| match error.kind() {
             ErrorKind::NotFound => damaged(&path, "is missing"),
             _ => cannot("read", &path)(error),
@@ -108,8 +109,8 @@ impl<'c> ShardFile<'c> {
                 format!("{how}: it has {bytes} bytes, not {}", expected.bytes),
             ));
         }
-        let (mut file, mut hashing) =
-            (BufReader::with_capacity(1 << 16, file), Hashing::new(io::sink()));
+        let mut file = BufReader::with_capacity(1 << 16, file);
+        let mut hashing = Hashing::new(io::sink());
         io::copy(&mut file, &mut hashing).map_err(cannot("read", &path))?;
         if Digest::new(hashing.digest()) != *expected {
             return Err(damaged(&path, "was altered: its checksum is not the manifest's"));
@@ -120,26 +121,26 @@ impl<'c> ShardFile<'c> {
         file.check_contents().map(|()| file)
     }
 
-    /// The checksum vouches for the file, so a difference here means that the manifest was edited.
+    /// The file has passed its checksum, so a difference here means that the manifest was edited.
     fn check_contents(&self) -> Result<()> {
         let Checkpoint { dir, manifest } = self.checkpoint;
-        let unlike = |what: &str| {
+        let differs_in = |what: &str| {
             let how = format!("differs from {:?} in {what}", self.path);
             Err(damaged(&dir.join(super::manifest::NAME), how))
         };
         let steps = self.header.metadata().as_ref().and_then(|notes| notes.get(STEPS));
         if steps != Some(&manifest.steps.to_string()) {
-            return unlike("the step");
+            return differs_in("the step");
         }
-        let counts = [manifest.parameters.len(), manifest.by_name().len()];
-        if counts.map(|count| count * PARTS.len()) != [self.header.tensors().len(); 2] {
-            return unlike("the number of parameters");
+        let count = manifest.parameters.len();
+        if manifest.by_name().len() != count || self.header.tensors().len() != count * PARTS.len() {
+            return differs_in("the number of parameters");
         }
         for parameter in &manifest.parameters {
             let shard = manifest.shard(parameter, self.index)?;
             let fits = |info: &TensorInfo| info.dtype == Dtype::F32 && info.shape == shard.shape();
             if !PARTS.iter().all(|part| self.info(part, parameter).is_some_and(fits)) {
-                return unlike(&format!("the parameter {:?}", parameter.name));
+                return differs_in(&format!("the parameter {:?}", parameter.name));
             }
         }
         Ok(())
@@ -149,10 +150,12 @@ impl<'c> ShardFile<'c> {
         self.header.info(&format!("{part}/{}", parameter.name))
     }
 
-    /// Copies what this file has of the box `wanted` into `values`, which is that box.
+    /// Copies the elements that this file has of the shard `wanted` into `values`, which has that
+    /// shard's shape. `part` is one of [`PARTS`].
     pub fn copy(
         &self,
-        (part, parameter): (&str, &SavedParameter),
+        part: &str,
+        parameter: &SavedParameter,
         wanted: &Shard,
         values: &mut ArrayViewMutD<'_, f32>,
     ) -> Result<()> {

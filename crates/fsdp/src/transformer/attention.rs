@@ -8,7 +8,7 @@ use super::ops::{rows, rows_mut, softmax, softmax_backward};
 
 const ROTARY_BASE: f64 = 10_000.0;
 
-/// Attention that has run.
+/// The output of attention, and what its backward pass needs.
 #[derive(Default)]
 pub(super) struct Attention {
     pub output: Array2<f32>,
@@ -22,9 +22,9 @@ pub(super) struct Attention {
 
 /// The rows of one sequence and the columns of one head.
 #[derive(Clone, Copy)]
-struct Patch([Slice; 2]);
+struct HeadSlice([Slice; 2]);
 
-impl Patch {
+impl HeadSlice {
     fn of(self, matrix: &Array2<f32>) -> ArrayView2<'_, f32> {
         matrix.slice_each_axis(|dim| self.along(dim))
     }
@@ -45,16 +45,23 @@ impl Attention {
         rotate(&mut this.inputs[..2], seq_len, head_dim, 1.0);
         let [queries, keys, values] = &this.inputs;
         let mut output = Array2::zeros(queries.dim());
-        let attend = |(own, shared): (Patch, Patch)| {
+        let attend = |(query_head, kv_head): (HeadSlice, HeadSlice)| {
             let mut scores = Array2::zeros((seq_len, seq_len));
-            let (queries, keys) = (own.of(queries), shared.of(keys));
+            let queries = query_head.of(queries);
+            let keys = kv_head.of(keys);
             general_mat_mul(this.scale(), &queries, &keys.t(), 0.0, &mut scores);
             for (position, row) in rows_mut(&mut scores).enumerate() {
                 let (seen, ahead) = row.split_at_mut(position + 1);
                 softmax(seen);
                 ahead.fill(0.0);
             }
-            general_mat_mul(1.0, &scores, &shared.of(values), 0.0, &mut own.of_mut(&mut output));
+            general_mat_mul(
+                1.0,
+                &scores,
+                &kv_head.of(values),
+                0.0,
+                &mut query_head.of_mut(&mut output),
+            );
             scores
         };
         let probabilities = this.heads().map(attend).collect();
@@ -65,32 +72,39 @@ impl Attention {
     pub fn backward(&self, upstream: &Array2<f32>) -> [Array2<f32>; 3] {
         let [queries, keys, values] = &self.inputs;
         let mut gradients = self.inputs.each_ref().map(|input| Array2::zeros(input.dim()));
-        let [of_queries, of_keys, of_values] = &mut gradients;
-        let (mut of_scores, scale) = (Array2::zeros((self.seq_len, self.seq_len)), self.scale());
-        for ((own, shared), probabilities) in self.heads().zip(&self.probabilities) {
-            let (upstream, mut of_values) = (own.of(upstream), shared.of_mut(of_values));
-            general_mat_mul(1.0, &probabilities.t(), &upstream, 1.0, &mut of_values);
-            general_mat_mul(1.0, &upstream, &shared.of(values).t(), 0.0, &mut of_scores);
-            for (shares, row) in rows(probabilities).zip(rows_mut(&mut of_scores)) {
+        let [grad_queries, grad_keys, grad_values] = &mut gradients;
+        let mut grad_scores = Array2::zeros((self.seq_len, self.seq_len));
+        let scale = self.scale();
+        for ((query_head, kv_head), probabilities) in self.heads().zip(&self.probabilities) {
+            let upstream = query_head.of(upstream);
+            let mut grad_values = kv_head.of_mut(grad_values);
+            general_mat_mul(1.0, &probabilities.t(), &upstream, 1.0, &mut grad_values);
+            general_mat_mul(1.0, &upstream, &kv_head.of(values).t(), 0.0, &mut grad_scores);
+            for (shares, row) in rows(probabilities).zip(rows_mut(&mut grad_scores)) {
                 softmax_backward(shares, row);
             }
-            let (queries, keys) = (own.of(queries), shared.of(keys));
-            general_mat_mul(scale, &of_scores, &keys, 0.0, &mut own.of_mut(of_queries));
-            general_mat_mul(scale, &of_scores.t(), &queries, 1.0, &mut shared.of_mut(of_keys));
+            let queries = query_head.of(queries);
+            let keys = kv_head.of(keys);
+            general_mat_mul(scale, &grad_scores, &keys, 0.0, &mut query_head.of_mut(grad_queries));
+            general_mat_mul(scale, &grad_scores.t(), &queries, 1.0, &mut kv_head.of_mut(grad_keys));
         }
         rotate(&mut gradients[..2], self.seq_len, self.head_dim, -1.0);
         gradients
     }
 
-    /// Each head of each sequence: its patch of the queries, and of the keys and values.
-    fn heads(&self) -> impl Iterator<Item = (Patch, Patch)> + use<> {
-        let (seq_len, head_dim, [queries, keys, _]) = (self.seq_len, self.head_dim, &self.inputs);
-        let (heads, sharing) = (queries.ncols() / head_dim, queries.ncols() / keys.ncols());
-        let patch = move |start: usize, head: usize| {
-            Patch([start..start + seq_len, head * head_dim..(head + 1) * head_dim].map(Slice::from))
+    /// Each head of each sequence: its slice of the queries, and of the keys and values.
+    fn heads(&self) -> impl Iterator<Item = (HeadSlice, HeadSlice)> + use<> {
+        let Self { seq_len, head_dim, .. } = *self;
+        let [queries, keys, _] = &self.inputs;
+        let heads = queries.ncols() / head_dim;
+        let heads_per_kv_head = queries.ncols() / keys.ncols();
+        let slice = move |start: usize, head: usize| {
+            HeadSlice(
+                [start..start + seq_len, head * head_dim..(head + 1) * head_dim].map(Slice::from),
+            )
         };
         (0..queries.nrows()).step_by(seq_len).flat_map(move |start| {
-            (0..heads).map(move |head| (patch(start, head), patch(start, head / sharing)))
+            (0..heads).map(move |head| (slice(start, head), slice(start, head / heads_per_kv_head)))
         })
     }
 
@@ -99,8 +113,9 @@ impl Attention {
     }
 }
 
-/// Turns element `i` of each half of a head, as a point in a plane, by an angle that grows with the
-/// position. A `direction` of -1 turns it back, which is also the derivative.
+/// Applies rotary positions: turns element `i` of each half of a head, as a point in a
+/// plane, by an angle that grows with the position. A `direction` of -1 turns it back, which is
+/// also the derivative.
 fn rotate(matrices: &mut [Array2<f32>], seq_len: usize, head_dim: usize, direction: f64) {
     let half = head_dim / 2;
     let speeds: Vec<_> =

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     fs::{File, Metadata},
-    io::{ErrorKind, Read},
+    io::{self, ErrorKind, Read},
     ops::Range,
     path::Path,
     sync::Arc,
@@ -11,16 +11,17 @@ use std::{
 
 use twox_hash::XxHash64;
 
+use util::{file, key, message};
+
 use crate::{
     TrainError,
-    error::{Result, require},
-    model::draw,
-    text,
+    error::{Result, bad_setting, invalid},
+    model::random_u64,
 };
 
-const MOST_BYTES: u64 = 1 << 30;
-/// A stream tells no size ahead, so this much is held before it can be refused.
-const MOST_STREAMED_BYTES: u64 = 64 << 20;
+const MAX_BYTES: u64 = 1 << 30;
+/// The size of a stream is unknown until it ends, so this much memory is used before it is refused.
+const MAX_STREAMED_BYTES: u64 = 64 << 20;
 
 /// Text to learn, as bytes. It is cheap to clone.
 #[derive(Clone)]
@@ -29,7 +30,7 @@ pub struct Text {
     hash: u64,
 }
 
-/// A micro-batch: equally long runs of bytes, in which each byte is to be told from those before it.
+/// A micro-batch: equally long runs of bytes, in which each byte is to be predicted from those before it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sequences {
     /// `seq_len + 1` for each sequence.
@@ -49,25 +50,25 @@ impl Text {
             &["the step.\n", "a checkpoint.\n", "the barrier.\n", "the backward pass.\n"],
         ];
         let slots = (0..).zip(CHOICES.iter().cycle().take(2000 * CHOICES.len()));
-        let words = slots.map(|(at, words)| words[(draw(0, at) % words.len() as u64) as usize]);
+        let words =
+            slots.map(|(at, words)| words[(random_u64(0, at) % words.len() as u64) as usize]);
         Self::new(words.flat_map(str::bytes).collect())
     }
 
-    /// A file of up to 1 GiB. UTF-16 becomes UTF-8, CRLF becomes LF, and a byte-order mark is dropped.
+    /// A file of up to 1 GiB. A byte-order mark is dropped, UTF-16 that has one becomes UTF-8, and CRLF
+    /// becomes LF. All other bytes stay as they are.
     ///
     /// # Errors
     /// It cannot be read, is too large, or is broken UTF-16.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, TrainError> {
         let name = format!("{:?}", path.as_ref());
         let file = File::open(path).map_err(|error| unreadable(&name, &error))?;
         match file.metadata().ok().filter(Metadata::is_file).map(|file| file.len()) {
             None => Self::read(&name, file),
-            Some(bytes) if bytes > MOST_BYTES => {
+            Some(bytes) if bytes > MAX_BYTES => {
                 Err(unreadable(&name, &"it is over the limit of 1 GiB; use a part of it"))
             }
-            Some(_) => {
-                text::read(file, MOST_BYTES).map(Self::new).map_err(|it| unreadable(&name, &it))
-            }
+            Some(_) => Self::decode(file, MAX_BYTES).map_err(|error| unreadable(&name, &error)),
         }
     }
 
@@ -75,14 +76,26 @@ impl Text {
     ///
     /// # Errors
     /// As [`load`](Self::load).
-    pub fn read(name: &str, reader: impl Read) -> Result<Self> {
-        let refusal = |error: std::io::Error| match error.kind() {
+    pub fn read(name: &str, reader: impl Read) -> Result<Self, TrainError> {
+        Self::decode(reader, MAX_STREAMED_BYTES).map_err(|error| match error.kind() {
             ErrorKind::FileTooLarge => {
                 unreadable(name, &format_args!("{error} for a pipe; give a file, of up to 1 GiB"))
             }
             _ => unreadable(name, &error),
-        };
-        text::read(reader, MOST_STREAMED_BYTES).map(Self::new).map_err(refusal)
+        })
+    }
+
+    /// Checkpoints hold the hash of the result, so these rules never change.
+    fn decode(reader: impl Read, limit: u64) -> io::Result<Self> {
+        let mut bytes = file::to_utf8(file::read_bytes(reader, limit)?)?;
+        bytes.dedup_by(|next, previous| {
+            let is_crlf = (*previous, *next) == (b'\r', b'\n');
+            if is_crlf {
+                *previous = b'\n';
+            }
+            is_crlf
+        });
+        Ok(Self::new(bytes))
     }
 
     /// The sequences at `places` in the batch of a `step`. Each starts at a random byte that follows
@@ -96,27 +109,33 @@ impl Text {
         step: u64,
         places: Range<u32>,
         seq_len: u32,
-    ) -> Result<Sequences> {
+    ) -> Result<Sequences, TrainError> {
         self.check(seq_len)?;
-        let (seed, seq_len) = (draw(seed, step), seq_len as usize);
+        let seed = random_u64(seed, step);
+        let seq_len = seq_len as usize;
         let starts = (self.bytes.len() - seq_len) as u64;
-        let starts = places.map(|place| (draw(seed, place.into()) % starts) as usize);
+        let starts = places.map(|place| (random_u64(seed, place.into()) % starts) as usize);
         let bytes = starts.flat_map(|start| &self.bytes[start..=start + seq_len]);
         Ok(Sequences { bytes: bytes.copied().collect(), seq_len })
     }
 
     pub(super) fn check(&self, seq_len: u32) -> Result<()> {
-        require(seq_len > 0, || "`seq_len` is 0; use 1 or more".to_owned())?;
-        require(self.bytes.len() > seq_len as usize, || {
-            format!(
-                "the text has {} bytes, and one sequence needs {}; use a longer text or a lower `seq_len`",
-                self.bytes.len(),
-                u64::from(seq_len) + 1
-            )
-        })
+        if seq_len == 0 {
+            return Err(bad_setting("seq_len", seq_len, "use 1 or more"));
+        }
+        let bytes = self.bytes.len();
+        if bytes <= seq_len as usize {
+            let needed = u64::from(seq_len) + 1;
+            let cause = format!("the text has {bytes} bytes, and one sequence needs {needed}");
+            return Err(invalid(
+                cause,
+                message!("use a longer text or a lower {}", key("seq_len")),
+            ));
+        }
+        Ok(())
     }
 
-    /// Tells this text from others, in checkpoints and between ranks.
+    /// Identifies this text, in checkpoints and between ranks.
     pub(super) fn digest(&self) -> String {
         format!("{} bytes with xxh64 {:016x}", self.bytes.len(), self.hash)
     }

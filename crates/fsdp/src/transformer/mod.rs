@@ -27,16 +27,18 @@ use std::fmt;
 pub use data::{Sequences, Text};
 pub use training::{Run, Training};
 
+use util::{key, message};
+
 use crate::{
-    Model,
-    error::{Result, require},
+    Model, TrainError,
+    error::{Result, bad_setting, invalid},
 };
 
 /// One token for each byte.
 const VOCAB: usize = 256;
-const MOST_LAYERS: u32 = 1024;
+const MAX_LAYERS: u32 = 1024;
 /// With gradients and AdamW's moments, 4 GiB.
-const MOST_PARAMETERS: u128 = 1 << 28;
+const MAX_PARAMETERS: u128 = 1 << 28;
 
 /// The sizes of the transformer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,37 +93,48 @@ impl Transformer {
     ///
     /// # Errors
     /// A size of 0, heads that do not divide, or more than 2^28 parameters.
-    pub fn model(&self, seed: u64) -> Result<Model<Sequences>> {
+    pub fn model(&self, seed: u64) -> Result<Model<Sequences>, TrainError> {
         self.check()?;
-        let model = Model::new(self.to_string()).unit(units::Embedding { sizes: *self, seed });
-        let layers = (0..self.layers).map(|index| units::Layer::new(*self, seed, index));
-        Ok(layers.fold(model, Model::unit).unit(units::Output::new(*self, seed)))
+        let mut model = Model::new(self.to_string()).unit(units::Embedding { sizes: *self, seed });
+        for index in 0..self.layers {
+            model = model.unit(units::Layer::new(*self, seed, index));
+        }
+        Ok(model.unit(units::Output::new(*self, seed)))
     }
 
     fn check(&self) -> Result<()> {
         let Self { layers, hidden, ffn, heads, kv_heads, .. } = *self;
         let names = ["layers", "hidden", "ffn", "heads", "kv_heads"];
         for (name, size) in names.into_iter().zip([layers, hidden, ffn, heads, kv_heads]) {
-            require(size > 0, || format!("`{name}` is 0; use 1 or more"))?;
+            if size == 0 {
+                return Err(bad_setting(name, size, "use 1 or more"));
+            }
         }
-        require(layers <= MOST_LAYERS, || {
-            format!("`layers` is {layers}; use at most {MOST_LAYERS}")
-        })?;
+        if layers > MAX_LAYERS {
+            return Err(bad_setting("layers", layers, format!("use at most {MAX_LAYERS}")));
+        }
+        // Rotary positions turn pairs of features.
         let pair_for_each_head = 2 * u64::from(heads);
-        require(u64::from(hidden).is_multiple_of(pair_for_each_head), || {
-            format!(
-                "`hidden` is {hidden}, which gives {heads} `heads` no even width each; use a multiple of {pair_for_each_head}"
-            )
-        })?;
-        require(heads.is_multiple_of(kv_heads), || {
-            format!("`kv_heads` is {kv_heads}; use a divisor of `heads`, which is {heads}")
-        })?;
+        if !u64::from(hidden).is_multiple_of(pair_for_each_head) {
+            let cause = message!(
+                "{} is {hidden}, which gives {heads} {} no even width each",
+                key("hidden"),
+                key("heads")
+            );
+            return Err(invalid(cause, format!("use a multiple of {pair_for_each_head}")));
+        }
+        if !heads.is_multiple_of(kv_heads) {
+            let fix = message!("use a divisor of {}, which is {heads}", key("heads"));
+            return Err(bad_setting("kv_heads", kv_heads, fix));
+        }
         let count = self.parameter_count();
-        require(count <= MOST_PARAMETERS, || {
-            format!(
-                "the model has {count} parameters, and the limit is {MOST_PARAMETERS}; lower `layers`, `hidden` or `ffn`"
-            )
-        })
+        if count > MAX_PARAMETERS {
+            let cause =
+                format!("the model has {count} parameters, and the limit is {MAX_PARAMETERS}");
+            let fix = message!("lower {}, {} or {}", key("layers"), key("hidden"), key("ffn"));
+            return Err(invalid(cause, fix));
+        }
+        Ok(())
     }
 
     fn head_dim(&self) -> usize {

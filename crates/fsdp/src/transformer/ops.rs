@@ -15,22 +15,22 @@ pub(super) fn linear(input: &ArrayRef2<f32>, weight: &ArrayRef2<f32>) -> Array2<
 }
 
 /// A parameter's weights, and the gradient to add to.
-type Trained<'a> = (&'a ArrayRef2<f32>, &'a mut ArrayRef2<f32>);
+type WeightAndGrad<'a> = (&'a ArrayRef2<f32>, &'a mut ArrayRef2<f32>);
 
 /// Takes each [`linear`] of one `input` with its output's gradient, and returns the input's.
 pub(super) fn linear_backward<const N: usize>(
     input: &ArrayRef2<f32>,
-    uses: [(Trained<'_>, &Array2<f32>); N],
+    uses: [(WeightAndGrad<'_>, &Array2<f32>); N],
 ) -> Array2<f32> {
-    let mut of_input = Array2::zeros(input.dim());
-    for ((weight, of_weight), upstream) in uses {
-        general_mat_mul(1.0, &upstream.t(), input, 1.0, of_weight);
-        general_mat_mul(1.0, upstream, weight, 1.0, &mut of_input);
+    let mut grad_input = Array2::zeros(input.dim());
+    for ((weight, grad_weight), upstream) in uses {
+        general_mat_mul(1.0, &upstream.t(), input, 1.0, grad_weight);
+        general_mat_mul(1.0, upstream, weight, 1.0, &mut grad_input);
     }
-    of_input
+    grad_input
 }
 
-/// An RMS norm that has run.
+/// The output of an RMS norm, and what its backward pass needs.
 #[derive(Default)]
 pub(super) struct Norm {
     pub output: Array2<f32>,
@@ -54,12 +54,17 @@ impl Norm {
     }
 
     /// Adds to the gain's gradient, and turns the output's gradient into the input's.
-    pub fn backward(&self, (gain, of_gain): Trained<'_>, mut gradient: Array2<f32>) -> Array2<f32> {
-        let (gain, of_gain) = (flat(gain), flat_mut(of_gain));
+    pub fn backward(
+        &self,
+        (gain, grad_gain): WeightAndGrad<'_>,
+        mut gradient: Array2<f32>,
+    ) -> Array2<f32> {
+        let gain = flat(gain);
+        let grad_gain = flat_mut(grad_gain);
         let saved = rows(&self.scaled).zip(&self.inverse_rms);
         for (row, (scaled, inverse_rms)) in rows_mut(&mut gradient).zip(saved) {
-            for ((of_gain, gradient), scaled) in of_gain.iter_mut().zip(&*row).zip(scaled) {
-                *of_gain += gradient * scaled;
+            for ((grad_gain, gradient), scaled) in grad_gain.iter_mut().zip(&*row).zip(scaled) {
+                *grad_gain += gradient * scaled;
             }
             multiply(row, gain);
             let along = dot(row, scaled) / row.len() as f32;
@@ -71,15 +76,15 @@ impl Norm {
     }
 }
 
-/// `silu(gate) × up`, once it has run.
+/// The output of SwiGLU, `silu(gate) × up`, and what its backward pass needs.
 #[derive(Default)]
-pub(super) struct Gated {
+pub(super) struct SwiGlu {
     pub output: Array2<f32>,
     /// The output's derivatives by the gate and by `up`.
     slopes: [Array2<f32>; 2],
 }
 
-impl Gated {
+impl SwiGlu {
     pub fn forward(mut gate: Array2<f32>, mut up: Array2<f32>) -> Self {
         // A loop of its own for the exponentials lets the compiler vectorise the other.
         let mut output = gate.mapv(|gate| (-gate).exp());
@@ -88,7 +93,9 @@ impl Gated {
             let sigmoid = (1.0 + *output).recip();
             let silu = *gate * sigmoid;
             *output = silu * *up;
-            (*gate, *up) = (*up * (sigmoid + silu * (1.0 - sigmoid)), silu);
+            // The inputs' memory is reused for the derivatives.
+            *gate = *up * (sigmoid + silu * (1.0 - sigmoid));
+            *up = silu;
         }
         Self { output, slopes: [gate, up] }
     }
@@ -101,21 +108,21 @@ impl Gated {
 
 /// Turns scores into probabilities, and returns the log of the sum of their exponentials.
 pub(super) fn softmax(scores: &mut [f32]) -> f32 {
-    let most = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let mut sum = 0.0;
     for score in scores.iter_mut() {
-        *score = (*score - most).exp();
+        *score = (*score - max).exp();
         sum += *score;
     }
     let scale = sum.recip();
     scores.iter_mut().for_each(|score| *score *= scale);
-    most + sum.ln()
+    max + sum.ln()
 }
 
 /// Turns the gradient of a [`softmax`]'s `probabilities` into that of its scores.
 pub(super) fn softmax_backward(probabilities: &[f32], gradient: &mut [f32]) {
     let mean = dot(gradient, probabilities);
-    gradient.iter_mut().zip(probabilities).for_each(|(of, share)| *of = share * (*of - mean));
+    gradient.iter_mut().zip(probabilities).for_each(|(grad, share)| *grad = share * (*grad - mean));
 }
 
 fn dot(first: &[f32], second: &[f32]) -> f32 {

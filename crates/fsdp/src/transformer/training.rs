@@ -3,19 +3,19 @@
 use std::{ops::Range, path::PathBuf};
 
 use meshplan::{Backend, Finding, OpenMesh, Plan, Severity};
+use util::{key, message, setting};
 
 use super::{Sequences, Text, Transformer};
 use crate::{
-    Checkpoint, Engine, Options, Step, TrainError, checkpoint,
-    error::{Result, require},
+    Checkpoint, DetailedError, Engine, Options, Step, TrainError, checkpoint, consensus,
+    error::{Result, bad_setting, invalid},
     layout::data_parallel_strategy,
-    options::check_amount,
-    together,
+    options::check_non_negative,
 };
 
-const MOST_SEQUENCES: u32 = 1 << 20;
-const MOST_MICRO_BATCHES: u32 = 1024;
-const MOST_ACTIVATION_BYTES: u128 = 4 << 30;
+const MAX_SEQUENCES: u32 = 1 << 20;
+const MAX_MICRO_BATCHES: u32 = 1024;
+const MAX_ACTIVATION_BYTES: u128 = 4 << 30;
 
 /// A run of the transformer on a text. Its losses depend on these settings, and, but for rounding,
 /// not on the mesh.
@@ -118,15 +118,28 @@ impl Training {
     pub fn run<B: Backend>(
         &self,
         mesh: &OpenMesh<B>,
+        progress: impl FnMut(&Step),
+    ) -> Result<Run, TrainError> {
+        Ok(self.run_detailed(mesh, progress)?)
+    }
+
+    /// [`run`](Self::run), with an error that keeps its cause, fix, settings and ranks apart.
+    ///
+    /// # Errors
+    /// As [`run`](Self::run).
+    pub fn run_detailed<B: Backend>(
+        &self,
+        mesh: &OpenMesh<B>,
         mut progress: impl FnMut(&Step),
-    ) -> Result<Run> {
-        together::all_succeed(mesh, self.check(mesh.plan()))?;
+    ) -> Result<Run, DetailedError> {
+        consensus::all_succeed(mesh, self.check(mesh.plan()))?;
         let notes = self.notes();
         let Self { steps, grad_accum, save_every, .. } = self;
-        let pacing = format!("{steps} {grad_accum} {save_every} {}", self.checkpoint.is_some());
-        together::check_alike(mesh, "`steps`, `grad_accum` or their checkpoints", &pacing)?;
-        for (key, value) in &notes {
-            together::check_alike(mesh, &format!("`{key}`"), value)?;
+        let schedule = format!("{steps} {grad_accum} {save_every} {}", self.checkpoint.is_some());
+        let what = message!("{}, {} or their checkpoints", key("steps"), key("grad_accum"));
+        consensus::check_same(mesh, what, &schedule)?;
+        for (name, value) in &notes {
+            consensus::check_same(mesh, key(*name), value)?;
         }
         let notes = notes.each_ref().map(|(key, value)| (*key, value.as_str()));
 
@@ -140,21 +153,10 @@ impl Training {
         };
         while engine.steps() < self.steps {
             let batches = self.micro_batches(mesh, engine.steps() + 1)?;
-            let step = match engine.step(&batches, self.learning_rate) {
-                Err(error @ TrainError::NotFinite { .. }) => {
-                    let message = format!("{error}, so every rank stopped before its update");
-                    let fix = match run.saved.or(run.resumed) == Some(engine.steps()) {
-                        true => {
-                            "the checkpoint has these very weights, so start from an older copy or afresh, with a lower `learning_rate`"
-                        }
-                        false => "lower `learning_rate`",
-                    };
-                    run.findings.push(Finding::new(
-                        Severity::Error,
-                        "non-finite-loss",
-                        message,
-                        fix,
-                    ));
+            let step = match engine.step_detailed(&batches, self.learning_rate) {
+                Err(error) if matches!(error.error(), TrainError::NotFinite { .. }) => {
+                    let is_saved = run.saved.or(run.resumed) == Some(engine.steps());
+                    run.findings.push(non_finite_loss(error.error(), is_saved));
                     break;
                 }
                 step => step?,
@@ -163,7 +165,7 @@ impl Training {
             run.steps.push(step);
             let is_due = step.number == self.steps || step.number.is_multiple_of(self.save_every);
             if let Some(dir) = self.checkpoint.as_ref().filter(|_| is_due) {
-                engine.save(dir, &notes)?;
+                engine.save_detailed(dir, &notes)?;
                 run.saved = Some(step.number);
             }
         }
@@ -176,26 +178,32 @@ impl Training {
         self.model.check()?;
         self.text.check(seq_len)?;
         self.options.check()?;
-        check_amount("learning_rate", self.learning_rate)?;
-        for (name, value, most) in [
-            ("global_batch", batch, MOST_SEQUENCES),
-            ("grad_accum", grad_accum, MOST_MICRO_BATCHES),
-        ] {
-            require((1..=most).contains(&value), || {
-                format!("`{name}` is {value}; use 1 to {most}")
-            })?;
+        check_non_negative("learning_rate", self.learning_rate)?;
+        for (name, value, most) in
+            [("global_batch", batch, MAX_SEQUENCES), ("grad_accum", grad_accum, MAX_MICRO_BATCHES)]
+        {
+            if !(1..=most).contains(&value) {
+                return Err(bad_setting(name, value, format!("use 1 to {most}")));
+            }
         }
         let sequences = batch.div_ceil(plan.axis("dp")?.size()).div_ceil(grad_accum);
         let bytes = self.model.activation_bytes(seq_len) * u128::from(sequences);
-        require(bytes <= MOST_ACTIVATION_BYTES, || {
-            format!(
-                "a micro-batch of {sequences} × {seq_len} bytes needs {} GiB of activations, and the limit is 4; lower `global_batch` or `seq_len`, or raise `grad_accum`",
-                bytes.div_ceil(1 << 30)
-            )
-        })
+        if bytes > MAX_ACTIVATION_BYTES {
+            let gib = bytes.div_ceil(1 << 30);
+            let cause = format!(
+                "a micro-batch of {sequences} × {seq_len} bytes needs {gib} GiB of activations, and \
+                 the limit is 4"
+            );
+            let [batch, seq_len, grad_accum] = ["global_batch", "seq_len", "grad_accum"].map(key);
+            return Err(invalid(
+                cause,
+                message!("lower {} or {}, or raise {}", batch, seq_len, grad_accum),
+            ));
+        }
+        Ok(())
     }
 
-    /// The settings beside the model that decide the losses.
+    /// The settings beside the model that decide the losses. Checkpoints store them in this form.
     fn notes(&self) -> [(&'static str, String); 9] {
         let Options { betas, epsilon, weight_decay, clip, precision } = self.options;
         [
@@ -211,18 +219,23 @@ impl Training {
         ]
     }
 
+    /// A new engine, or one that resumes the checkpoint, which is then returned too.
     fn start<'m, B: Backend>(
         &self,
         mesh: &'m OpenMesh<B>,
     ) -> Result<(Engine<'m, B, Sequences>, Option<Checkpoint>)> {
-        let (model, dir) = (self.model.model(self.seed)?, self.checkpoint.as_deref());
-        let found = dir.map(|dir| Checkpoint::find(mesh, dir)).transpose()?.flatten();
+        let model = self.model.model(self.seed)?;
+        let dir = self.checkpoint.as_deref();
+        let found = match dir {
+            Some(dir) => Checkpoint::find_detailed(mesh, dir)?,
+            None => None,
+        };
         let engine = match &found {
-            Some(checkpoint) => Engine::resume(mesh, model, &self.options, checkpoint)?,
-            None => Engine::new(mesh, model, &self.options)?,
+            Some(checkpoint) => Engine::resume_detailed(mesh, model, &self.options, checkpoint)?,
+            None => Engine::new_detailed(mesh, model, &self.options)?,
         };
         let will_save = dir.filter(|_| mesh.rank().0 == 0 && engine.steps() < self.steps);
-        together::all_succeed(mesh, will_save.map_or(Ok(()), checkpoint::check_writable))?;
+        consensus::all_succeed(mesh, will_save.map_or(Ok(()), checkpoint::check_writable))?;
         Ok((engine, found))
     }
 
@@ -231,49 +244,66 @@ impl Training {
         let data = mesh.plan().axis("dp")?;
         let own = part(0..self.batch, data.index(mesh.rank())?.0, data.size());
         let places = (0..self.grad_accum).map(|index| part(own.clone(), index, self.grad_accum));
-        places.map(|places| self.text.sequences(self.seed, step, places, self.seq_len)).collect()
+        places
+            .map(|places| Ok(self.text.sequences(self.seed, step, places, self.seq_len)?))
+            .collect()
     }
 
     fn findings(&self, plan: &Plan, resumed: Option<&Checkpoint>) -> Result<Vec<Finding>> {
-        let (batch, ranks, mut findings) = (self.batch, plan.axis("dp")?.size(), Vec::new());
-        if !batch.is_multiple_of(ranks) {
-            let (fewest, even) = (batch / ranks, batch.next_multiple_of(ranks));
-            findings.push(Finding::new(
-                Severity::Note,
-                "uneven-batch",
-                format!(
-                    "of {batch} sequences, some ranks get {fewest} and wait for those with one more"
-                ),
-                format!(
-                    "none needed: the losses are right; `global_batch = {even}` would keep all busy"
-                ),
-            ));
-        }
+        let mut findings = Vec::from_iter(uneven_batch(self.batch, plan.axis("dp")?.size()));
         let Some(checkpoint) = resumed else { return Ok(findings) };
         if checkpoint.steps() >= self.steps {
-            let (saved, steps) = (checkpoint.steps(), self.steps);
-            findings.push(Finding::new(
-                Severity::Note,
-                "already-trained",
-                format!("the checkpoint is at step {saved}, so no step is left before {steps}"),
-                "raise `steps`, or use another folder",
-            ));
+            let message = format!(
+                "the checkpoint is at step {}, so no step is left before {}",
+                checkpoint.steps(),
+                self.steps
+            );
+            let fix = message!("raise {}, or use another folder", key("steps"));
+            findings.push(Finding::new(Severity::Note, "already-trained", message, fix));
             return Ok(findings);
         }
-        for (key, now) in self.notes() {
-            if let Some(then) = checkpoint.note(key).filter(|&then| then != now) {
+        for (name, now) in self.notes() {
+            if let Some(then) = checkpoint.note(name).filter(|&then| then != now) {
                 findings.push(Finding::new(
                     Severity::Warning,
                     "settings-changed",
-                    format!(
-                        "the checkpoint was trained with `{key}` {then:?}, and this run has {now:?}"
+                    message!(
+                        "the checkpoint was trained with {} {then:?}, and this run has {now:?}",
+                        key(name)
                     ),
-                    format!("to continue as the unbroken run would, keep `{key}` as it was"),
+                    message!("to continue as the unbroken run would, keep {} as it was", key(name)),
                 ));
             }
         }
         Ok(findings)
     }
+}
+
+fn uneven_batch(batch: u32, ranks: u32) -> Option<Finding> {
+    if batch.is_multiple_of(ranks) {
+        return None;
+    }
+    let fewest = batch / ranks;
+    let message =
+        format!("of {batch} sequences, some ranks get {fewest} and wait for those with one more");
+    let even = setting("global_batch", batch.next_multiple_of(ranks));
+    let hint = message!("the losses are right; {} would keep all ranks busy", even);
+    Some(Finding::new(Severity::Note, "uneven-batch", message, hint).needing_no_fix())
+}
+
+/// `is_saved` says whether the checkpoint has the weights that gave this loss.
+fn non_finite_loss(error: &TrainError, is_saved: bool) -> Finding {
+    let fix = if is_saved {
+        message!(
+            "the checkpoint has these very weights, so start from an older copy or afresh, with a \
+             lower {}",
+            key("learning_rate")
+        )
+    } else {
+        message!("lower {}", key("learning_rate"))
+    };
+    let message = format!("{error}, so every rank stopped before its update");
+    Finding::new(Severity::Error, "non-finite-loss", message, fix)
 }
 
 /// The `index`th of `count` parts of `range`, whose lengths differ by one at most.

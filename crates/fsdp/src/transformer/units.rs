@@ -7,7 +7,7 @@ use meshplan::ndarray::{Array2, ArrayView2, ArrayViewMut2};
 use super::{
     Sequences, Transformer, VOCAB,
     attention::Attention,
-    ops::{Gated, Norm, linear, linear_backward, rows_mut, softmax},
+    ops::{Norm, SwiGlu, linear, linear_backward, rows_mut, softmax},
 };
 use crate::{Parameter, Unit};
 
@@ -72,13 +72,19 @@ pub(super) struct Layer {
     sizes: Transformer,
     seed: u64,
     index: u32,
-    attended: (Norm, Attention),
-    gated: (Norm, Gated),
+    saved_attention: (Norm, Attention),
+    saved_mlp: (Norm, SwiGlu),
 }
 
 impl Layer {
     pub fn new(sizes: Transformer, seed: u64, index: u32) -> Self {
-        Self { sizes, seed, index, attended: Default::default(), gated: Default::default() }
+        Self {
+            sizes,
+            seed,
+            index,
+            saved_attention: Default::default(),
+            saved_mlp: Default::default(),
+        }
     }
 }
 
@@ -86,7 +92,8 @@ impl Unit<Sequences> for Layer {
     fn parameters(&self) -> Vec<Parameter> {
         let sizes = &self.sizes;
         let name = |part| format!("model.layers.{}.{part}", self.index);
-        let (embed, mlp) = (embed(sizes), ("mlp", sizes.ffn as usize));
+        let embed = embed(sizes);
+        let mlp = ("mlp", sizes.ffn as usize);
         let heads = ("heads", sizes.hidden as usize);
         let kv_heads = ("kv_heads", sizes.kv_heads as usize * sizes.head_dim());
         let matrix = |part, dims| matrix(&name(part), dims, self.seed);
@@ -115,12 +122,12 @@ impl Unit<Sequences> for Layer {
         let inputs = [query, key, value].map(|weight| linear(&norm.output, weight));
         let attention = Attention::forward(inputs, batch.seq_len(), self.sizes.head_dim());
         state += &linear(&attention.output, out);
-        self.attended = (norm, attention);
+        self.saved_attention = (norm, attention);
 
         let norm = Norm::forward(&state, second_gain);
-        let gated = Gated::forward(linear(&norm.output, gate), linear(&norm.output, up));
+        let gated = SwiGlu::forward(linear(&norm.output, gate), linear(&norm.output, up));
         state += &linear(&gated.output, down);
-        self.gated = (norm, gated);
+        self.saved_mlp = (norm, gated);
         state
     }
 
@@ -129,23 +136,24 @@ impl Unit<Sequences> for Layer {
         weights: &[ArrayView2<'_, f32>],
         gradients: &mut [ArrayViewMut2<'_, f32>],
         _: &Sequences,
-        mut of_state: Array2<f32>,
+        mut grad_state: Array2<f32>,
     ) -> Array2<f32> {
-        let mut pairs = weights.iter().zip(gradients).map(|(weight, of)| (&**weight, &mut **of));
+        let mut pairs =
+            weights.iter().zip(gradients).map(|(weight, grad)| (&**weight, &mut **grad));
         let [first_gain, query, key, value, out, second_gain, gate, up, down] =
             std::array::from_fn(|_| pairs.next().expect(DECLARED));
 
-        let (norm, gated) = take(&mut self.gated);
-        let of_gated = linear_backward(&gated.output, [(down, &of_state)]);
-        let [of_gate, of_up] = gated.backward(&of_gated);
-        let of_norm = linear_backward(&norm.output, [(gate, &of_gate), (up, &of_up)]);
-        of_state += &norm.backward(second_gain, of_norm);
+        let (norm, gated) = take(&mut self.saved_mlp);
+        let grad_gated = linear_backward(&gated.output, [(down, &grad_state)]);
+        let [grad_gate, grad_up] = gated.backward(&grad_gated);
+        let grad_norm = linear_backward(&norm.output, [(gate, &grad_gate), (up, &grad_up)]);
+        grad_state += &norm.backward(second_gain, grad_norm);
 
-        let (norm, attention) = take(&mut self.attended);
-        let of_attention = linear_backward(&attention.output, [(out, &of_state)]);
-        let [of_query, of_key, of_value] = attention.backward(&of_attention);
-        let uses = [(query, &of_query), (key, &of_key), (value, &of_value)];
-        of_state + &norm.backward(first_gain, linear_backward(&norm.output, uses))
+        let (norm, attention) = take(&mut self.saved_attention);
+        let grad_attention = linear_backward(&attention.output, [(out, &grad_state)]);
+        let [grad_query, grad_key, grad_value] = attention.backward(&grad_attention);
+        let uses = [(query, &grad_query), (key, &grad_key), (value, &grad_value)];
+        grad_state + &norm.backward(first_gain, linear_backward(&norm.output, uses))
     }
 }
 
@@ -196,13 +204,17 @@ impl Unit<Sequences> for Output {
         weights: &[ArrayView2<'_, f32>],
         gradients: &mut [ArrayViewMut2<'_, f32>],
         batch: &Sequences,
-        of_losses: Array2<f32>,
+        grad_losses: Array2<f32>,
     ) -> Array2<f32> {
-        let (norm, mut of_scores) = (take(&mut self.norm), take(&mut self.probabilities));
-        rows_mut(&mut of_scores).zip(batch.targets()).for_each(|(row, target)| row[target] -= 1.0);
-        of_scores *= &of_losses;
+        let norm = take(&mut self.norm);
+        // The gradient of cross-entropy is the probabilities, less 1 at the target.
+        let mut grad_scores = take(&mut self.probabilities);
+        rows_mut(&mut grad_scores)
+            .zip(batch.targets())
+            .for_each(|(row, target)| row[target] -= 1.0);
+        grad_scores *= &grad_losses;
         let table = (&*weights[1], &mut *gradients[1]);
-        let of_norm = linear_backward(&norm.output, [(table, &of_scores)]);
-        norm.backward((&weights[0], &mut gradients[0]), of_norm)
+        let grad_norm = linear_backward(&norm.output, [(table, &grad_scores)]);
+        norm.backward((&weights[0], &mut gradients[0]), grad_norm)
     }
 }

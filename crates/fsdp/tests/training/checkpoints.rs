@@ -338,5 +338,5 @@ fn a_name_in_a_shard_file_does_not_reach_the_terminal() {
     fs::write(&path, manifest.to_string()).unwrap();
     let merged = Checkpoint::open(dir.path()).unwrap().merge(dir.path().join("merged"));
     let message = merged.unwrap_err().to_string();
-    assert!(message.contains("\u{fffd}[2J") && !message.contains('\x1b'), "{message:?}");
+    assert!(message.contains("\\u{1b}[2J") && !message.contains('\x1b'), "{message:?}");
 }

@@ -1,6 +1,8 @@
 //! The transformer's derivatives, and its text.
 
 use meshplan::ndarray::Array2;
+use meshplan::{Cluster, OpenOptions, Rank, Request, Threads};
+use meshplan_fsdp::TrainError;
 use meshplan_fsdp::transformer::{Text, Transformer};
 
 use crate::{
@@ -75,12 +77,41 @@ fn text_reads_the_same_however_it_was_saved() {
         marked.clone().into_bytes(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(&windows, u16::to_le_bytes),
     ] {
         assert_eq!(read(&bytes), read(clean.as_bytes()), "{bytes:?}");
     }
     assert!(read(b"gr\xf6\xdfer").unwrap().contains("(6 bytes"));
     refused(read(b"\xff\xfea\0b"), "cannot read it: it is cut or broken UTF-16");
+}
+
+#[test]
+fn a_file_of_16_bit_tokens_is_not_taken_for_utf_16() {
+    // The second is no valid UTF-16, and both have zeros in every second byte at the start.
+    let small_ids: Vec<u16> = (100..120).collect();
+    let with_a_surrogate = [vec![7, 9, 0xd800], vec![50_256; 17]].concat();
+    for ids in [small_ids, with_a_surrogate] {
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes: Vec<u8> = ids.iter().copied().flat_map(unit).collect();
+            let text = format!("{:?}", Text::read("tokens", &bytes[..]).unwrap());
+            assert!(text.contains("(40 bytes"), "{text}");
+        }
+    }
+}
+
+#[test]
+fn every_rank_gets_the_parts_of_the_first_error() {
+    let plan = Request::default().resolve(&Cluster::from_hosts(["a"; 3]).unwrap()).unwrap();
+    let errors = Threads::run(&plan, &OpenOptions::new(), |mesh| {
+        let seed = if mesh.rank() == Rank(2) { 1 } else { 0 };
+        Ok::<_, TrainError>(training().seed(seed).run_detailed(mesh, |_| {}).unwrap_err())
+    });
+    for error in errors.unwrap() {
+        assert!(matches!(error.error(), TrainError::Invalid(_)), "{error}");
+        let diagnostic = error.diagnostic();
+        assert_eq!(diagnostic.ranks(), [Rank(0), Rank(2)]);
+        assert_eq!(diagnostic.settings()[0].key(), "seed");
+        assert_eq!(diagnostic.fix().unwrap().as_str(), "give every rank the same");
+    }
 }
 
 #[test]

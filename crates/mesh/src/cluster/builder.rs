@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use util::{key, message};
+
 use super::{
     Cluster, Domains, Inner, Placement, islands,
     table::{Assignment, without_gaps},
 };
-use crate::{MeshError, limits, order::RankOrder, text};
+use crate::{MeshError, Message, limits, order::RankOrder};
 
-/// Collects what is known about a [`Cluster`]. Facts that overlap must agree.
+/// Collects what is known about a [`Cluster`]. Facts that overlap must check_stated.
 ///
 /// Without a table, ranks fill the nodes in even blocks. The ranks per node are the stated number,
 /// else world ÷ nodes, else the smaller of the world and the devices per node.
@@ -87,7 +89,7 @@ impl ClusterBuilder {
         Self { island_of_device: Some(without_gaps(ids)), ..self }
     }
 
-    /// The count stated under a job-file key, for `meshplan-launch` to compare with a launcher's.
+    /// The count stated for the setting `key`, for `meshplan-launch` to compare with a launcher's.
     #[doc(hidden)]
     pub fn stated(&self, key: &str) -> Option<u32> {
         self.counts().into_iter().find(|&(name, _)| name == key)?.1
@@ -107,15 +109,16 @@ impl ClusterBuilder {
     pub fn build(mut self) -> Result<Cluster, MeshError> {
         if let Some(ids) = &self.island_of_device {
             let devices = limits::count("island_of_device", ids.len() as u64)?;
-            let source = || "the list of NVLink islands (one entry for each device)".to_owned();
-            agree("devices_per_node", self.devices_per_node, devices, source)?;
+            let basis = || "the list of NVLink islands (one entry for each device)".into();
+            check_stated("devices_per_node", self.devices_per_node, devices, basis)?;
             self.devices_per_node = Some(devices);
         }
         self.check_ranges()?;
-        let open = self.table.is_none()
-            && self.ranks_per_node.or(self.devices_per_node).is_none()
-            && self.world.and(self.nodes).is_none();
-        let devices_assumed = open && self.fallback_devices.is_some();
+        let nothing_gives_node_size = self.table.is_none()
+            && self.ranks_per_node.is_none()
+            && self.devices_per_node.is_none()
+            && (self.world.is_none() || self.nodes.is_none());
+        let devices_assumed = nothing_gives_node_size && self.fallback_devices.is_some();
         if devices_assumed {
             self.devices_per_node = self.fallback_devices;
         }
@@ -156,7 +159,9 @@ impl ClusterBuilder {
 
     fn check_ranges(&self) -> Result<(), MeshError> {
         for (key, value) in self.counts() {
-            value.map(|value| limits::count(key, value.into())).transpose()?;
+            if let Some(value) = value {
+                limits::count(key, value.into())?;
+            }
         }
         if self.nodes_per_domain.is_some() && self.domain_of_node.is_some() {
             return Err(MeshError::Exclusive {
@@ -182,18 +187,12 @@ impl ClusterBuilder {
                 (None, None, Some(devices)) => ("devices_per_node", devices, world.min(devices)),
                 (None, None, None) => return Err(MeshError::PlacementUnknown { world }),
             };
-        if !world.is_multiple_of(if key == "nodes" { value } else { ranks_per_node }) {
-            let choices = uneven_choices(world, ranks_per_node, key == "nodes");
-            return Err(MeshError::UnevenBlocks {
-                world,
-                key,
-                value,
-                assumed: devices_assumed,
-                choices,
-            });
+        let divisor = if key == "nodes" { value } else { ranks_per_node };
+        if !world.is_multiple_of(divisor) {
+            return Err(MeshError::UnevenBlocks { world, key, value, assumed: devices_assumed });
         }
-        let source = || format!("world {world} ÷ {ranks_per_node} ranks per node");
-        agree("nodes", self.nodes, world / ranks_per_node, source)?;
+        let basis = || message!("world {world} ÷ {ranks_per_node} ranks per node");
+        check_stated("nodes", self.nodes, world / ranks_per_node, basis)?;
         if self.domain_of_node.is_some() {
             // Listed domains can reorder the nodes, which takes a table.
             return self
@@ -203,13 +202,13 @@ impl ClusterBuilder {
     }
 
     fn check_table(&self, table: Assignment) -> Result<(Placement, RankOrder), MeshError> {
-        let source =
-            || format!("`{}` (one entry for each rank; a*8 stands for eight)", table.key());
+        let basis =
+            || message!("{} (one entry for each rank; a*8 stands for eight)", key(table.key()));
         let nodes = table.sizes().len() as u32;
-        agree("world", self.world, table.world(), source)?;
-        agree("nodes", self.nodes, nodes, source)?;
+        check_stated("world", self.world, table.world(), basis)?;
+        check_stated("nodes", self.nodes, nodes, basis)?;
         for &size in table.sizes() {
-            agree("ranks_per_node", self.ranks_per_node, size, source)?;
+            check_stated("ranks_per_node", self.ranks_per_node, size, basis)?;
         }
         if let Some(domains) =
             self.domain_of_node.as_ref().filter(|ids| ids.len() != nodes as usize)
@@ -221,15 +220,16 @@ impl ClusterBuilder {
     }
 }
 
-fn agree(
+/// Refuses a `stated` count that is not the `actual` one, which follows from `basis`.
+fn check_stated(
     key: &'static str,
     stated: Option<u32>,
     actual: u32,
-    source: impl Fn() -> String,
+    basis: impl Fn() -> Message,
 ) -> Result<(), MeshError> {
     match stated {
         Some(stated) if stated != actual => {
-            Err(MeshError::Contradiction { key, stated, actual, source_of_truth: source() })
+            Err(MeshError::Contradiction { key, stated, actual, basis: basis() })
         }
         _ => Ok(()),
     }
@@ -237,36 +237,16 @@ fn agree(
 
 fn check_devices(cluster: &Cluster) -> Result<(), MeshError> {
     let Some(devices) = cluster.devices_per_node() else { return Ok(()) };
-    let Some((node, (ranks, _))) =
-        (0..).zip(cluster.node_sizes()).find(|(_, size)| size.0 > devices)
-    else {
-        return Ok(());
-    };
-    Err(MeshError::TooFewDevices {
-        node: cluster
-            .host(node)
-            .map_or_else(|| "a node".to_owned(), |host| format!("host {}", text::quoted(host))),
-        ranks,
-        devices,
-        nodes_needed: cluster.world().div_ceil(devices),
-    })
-}
-
-/// What the user may have meant when `world` does not fill nodes of `most` ranks.
-fn uneven_choices(world: u32, most: u32, nodes_stated: bool) -> String {
-    if nodes_stated {
-        let even = text::divisors(world, world.div_ceil(most));
-        return format!("set `nodes` to one of {even}, or list each rank's host in `hosts`");
-    }
-    if world < most {
-        return format!("set `ranks_per_node = {world}`, or raise `world`");
-    }
-    let uneven = text::sum([(most, world / most), (world % most, 1)]);
-    let other = match (2..most).rev().find(|&ranks| world.is_multiple_of(ranks)) {
-        Some(ranks) => {
-            format!("for {} set `ranks_per_node = {ranks}`", text::sum([(ranks, world / ranks)]))
+    // Even blocks come as one entry, which stands for node 0.
+    for (node, (ranks, _)) in (0..).zip(cluster.node_sizes()) {
+        if ranks > devices {
+            return Err(MeshError::TooFewDevices {
+                host: cluster.host(node).map(str::to_owned),
+                ranks,
+                devices,
+                nodes_needed: cluster.world().div_ceil(devices),
+            });
         }
-        None => format!("set `world = {}`", world - world % most),
-    };
-    format!("for {uneven} list each rank's host in `hosts`, or {other}")
+    }
+    Ok(())
 }

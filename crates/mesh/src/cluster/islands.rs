@@ -1,6 +1,6 @@
 //! NVLink islands: parts of a node whose devices share NVLink.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use num_integer::gcd;
 
@@ -10,13 +10,13 @@ use crate::{Axis, MeshError, Rank, order::RankOrder};
 /// The island of each device, numbered as islands first appear. `None` where they tell a plan
 /// nothing: one island, or no two devices that share one.
 pub(super) fn numbered(ids: &[u32]) -> Option<Vec<u32>> {
-    let mut number_of = std::collections::HashMap::new();
-    let number = |&id: &u32| {
-        let next = number_of.len() as u32;
-        *number_of.entry(id).or_insert(next)
-    };
-    let islands: Vec<u32> = ids.iter().map(number).collect();
-    (2..ids.len()).contains(&number_of.len()).then_some(islands)
+    let mut number_of_id = HashMap::new();
+    let mut islands = Vec::with_capacity(ids.len());
+    for id in ids {
+        let next = number_of_id.len() as u32;
+        islands.push(*number_of_id.entry(id).or_insert(next));
+    }
+    (2..ids.len()).contains(&number_of_id.len()).then_some(islands)
 }
 
 impl Cluster {
@@ -40,15 +40,19 @@ impl Cluster {
         Ok(Some(Arc::new(RankOrder::listed(ranks)?)))
     }
 
-    /// The most ranks that a group can have and still tile every island, if that is two or more.
-    pub(crate) fn island_tile(&self) -> Option<u32> {
+    /// The greatest common divisor of the islands' rank counts, unless that is 1. Groups of
+    /// neighbouring ranks stay inside the islands if their size divides it.
+    pub(crate) fn island_gcd(&self) -> Option<u32> {
         let islands = self.island_of_device()?;
-        let tile_of_node = |(ranks, _)| {
-            let mut sizes = vec![0; islands.len()];
-            islands.iter().take(ranks as usize).for_each(|&island| sizes[island as usize] += 1);
-            sizes.into_iter().fold(0, gcd)
-        };
-        Some(self.node_sizes().map(tile_of_node).fold(0, gcd)).filter(|&tile| tile > 1)
+        let mut common = 0;
+        for (ranks, _) in self.node_sizes() {
+            let mut island_sizes = vec![0; islands.len()];
+            for &island in islands.iter().take(ranks as usize) {
+                island_sizes[island as usize] += 1;
+            }
+            common = island_sizes.into_iter().fold(common, gcd);
+        }
+        (common > 1).then_some(common)
     }
 
     /// Whether some group of `axis` has ranks in two islands.
@@ -59,8 +63,8 @@ impl Cluster {
             Some((node, islands.get(self.ranks_on(node).position(|local| local == rank)?)))
         };
         axis.groups().any(|group| {
-            let home = island_of(group.first());
-            group.iter().any(|rank| island_of(rank) != home)
+            let first_island = island_of(group.first());
+            group.iter().any(|rank| island_of(rank) != first_island)
         })
     }
 }

@@ -8,8 +8,9 @@ use std::{fmt, sync::Arc};
 
 pub use builder::ClusterBuilder;
 use table::NodeTable;
+use util::text;
 
-use crate::{Axis, MeshError, Rank, order::RankOrder, text};
+use crate::{Axis, MeshError, Rank, order::RankOrder};
 
 /// Which node each rank is on, and which nodes share an NVLink domain. Cheap to clone.
 ///
@@ -199,11 +200,11 @@ impl Cluster {
         }
         let mut scope = Scope::IntraNode;
         for group in axis.groups() {
-            let Ok(home) = self.node_of(group.first()) else { return Scope::InterNode };
+            let Ok(first_node) = self.node_of(group.first()) else { return Scope::InterNode };
             for rank in group {
                 match self.node_of(rank) {
-                    Ok(node) if node == home => {}
-                    Ok(node) if self.domain_or_node(node) == self.domain_or_node(home) => {
+                    Ok(node) if node == first_node => {}
+                    Ok(node) if self.domain_or_node(node) == self.domain_or_node(first_node) => {
                         scope = Scope::IntraDomain;
                     }
                     _ => return Scope::InterNode,
@@ -213,8 +214,9 @@ impl Cluster {
         scope
     }
 
-    /// The scope without visiting a group. The groups of an axis knit together each aligned block
-    /// of its widest run, so a boundary cuts some group exactly when it falls inside such a block.
+    /// The scope for even blocks, without visiting a group. The groups of an axis together connect
+    /// each aligned block of `span` ranks, so a node boundary cuts some group exactly when it falls
+    /// inside such a block.
     fn scope_in_blocks(&self, axis: &Axis) -> Option<Scope> {
         let Placement::Blocks { ranks_per_node } = self.0.placement else { return None };
         let ranks = axis.order().len();
@@ -251,9 +253,9 @@ impl Cluster {
         }
     }
 
-    /// For `meshplan-cost`: the ranks in a domain, and how many in a row have as many.
-    #[doc(hidden)]
-    pub fn domain_sizes(&self) -> Box<dyn Iterator<Item = (u32, u32)> + '_> {
+    /// The ranks in each NVLink domain, as pairs of a rank count and how many domains in a row have
+    /// it. Where domains are unknown, each node is one.
+    pub fn domain_sizes(&self) -> impl Iterator<Item = (u32, u32)> {
         match (&self.0.placement, &self.0.domains) {
             (_, Domains::Unknown) => self.node_sizes(),
             (Placement::Blocks { ranks_per_node }, &Domains::Every(nodes)) => {
@@ -272,23 +274,20 @@ impl Cluster {
         }
     }
 
-    /// The most ranks that a group can have and still tile every domain.
-    pub(crate) fn tile(&self) -> u32 {
+    /// The greatest common divisor of the domains' rank counts. Groups of neighbouring ranks stay
+    /// inside the domains if their size divides it.
+    pub(crate) fn domain_gcd(&self) -> u32 {
         self.domain_sizes().fold(0, |common, (size, _)| num_integer::gcd(common, size))
-    }
-
-    pub(crate) fn node_sizes_text(&self) -> String {
-        text::sum(self.node_sizes())
     }
 }
 
 impl PartialEq for Cluster {
     fn eq(&self, other: &Self) -> bool {
-        let facts = |cluster: &Self| {
-            let assumed = (cluster.devices_assumed(), cluster.placement_assumed());
-            (cluster.world(), cluster.nodes(), cluster.devices_per_node(), assumed)
-        };
-        facts(self) == facts(other)
+        self.world() == other.world()
+            && self.nodes() == other.nodes()
+            && self.devices_per_node() == other.devices_per_node()
+            && self.devices_assumed() == other.devices_assumed()
+            && self.placement_assumed() == other.placement_assumed()
             && self.0.domains == other.0.domains
             && self.0.islands == other.0.islands
             && (0..self.nodes()).all(|node| {
@@ -301,6 +300,6 @@ impl Eq for Cluster {}
 
 impl fmt::Debug for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Cluster({} ranks)", self.node_sizes_text())
+        write!(f, "Cluster({} ranks)", text::sum(self.node_sizes()))
     }
 }

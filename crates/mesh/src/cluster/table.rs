@@ -10,6 +10,7 @@ use crate::{MAX_RANKS, MeshError, Rank, limits, order::RankOrder};
 #[derive(Clone, Debug)]
 pub(super) struct Assignment {
     node_of_rank: Vec<u32>,
+    /// The number of ranks on each node.
     sizes: Vec<u32>,
     /// All names in one buffer, so that a million hosts do not cost a million allocations.
     hosts: Option<StringInterner<StringBackend<SymbolU32>>>,
@@ -38,7 +39,9 @@ impl Assignment {
         }
         limits::count(key, node_of_rank.len() as u64)?;
         let mut sizes = vec![0; node_of_rank.iter().max().map_or(0, |&last| last as usize + 1)];
-        node_of_rank.iter().for_each(|&node| sizes[node as usize] += 1);
+        for &node in &node_of_rank {
+            sizes[node as usize] += 1;
+        }
         Ok(Self { node_of_rank, sizes, hosts: None })
     }
 
@@ -64,6 +67,7 @@ impl Assignment {
         if let Some(domains) = domain_of_node {
             nodes.sort_by_key(|&node| domains[node as usize]);
         }
+        // Each entry starts at its node's first slot, and advances as ranks are placed.
         let mut ends = vec![0; nodes.len()];
         let mut start = 0;
         for node in nodes {
@@ -92,6 +96,7 @@ pub(super) fn without_gaps(ids: impl IntoIterator<Item = u32>) -> Vec<u32> {
 /// An [`Assignment`], and the slots that each node's ranks take in the cluster's order.
 pub(super) struct NodeTable {
     assignment: Assignment,
+    /// For each node, the slot after its last.
     ends: Vec<u32>,
 }
 
@@ -114,7 +119,7 @@ impl NodeTable {
     }
 
     pub fn host(&self, node: u32) -> Option<&str> {
-        let symbol = (node < self.nodes()).then(|| SymbolU32::try_from_usize(node as usize))??;
+        let symbol = SymbolU32::try_from_usize(node as usize)?;
         self.assignment.hosts.as_ref()?.resolve(symbol)
     }
 }

@@ -1,4 +1,4 @@
-//! The ways to make a mesh from nothing.
+//! The constructors of a mesh.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use ndarray::{ArrayRef, Dimension};
 
 use super::Mesh;
 use crate::{
-    Axis, Cluster, MAX_AXES, MAX_RANKS, MeshError, Rank, layout, limits, order::RankOrder, text,
+    Axis, Cluster, MAX_AXES, MAX_RANKS, MeshError, Rank, error, layout, limits, order::RankOrder,
 };
 
 impl Mesh {
@@ -116,7 +116,8 @@ impl Mesh {
         let axes: Vec<_> = axes.into_iter().collect();
         let inner: Vec<_> = axes.iter().map(|(name, inner, _)| (name.as_ref(), *inner)).collect();
         let outer: Vec<_> = axes.iter().map(|(name, _, outer)| (name.as_ref(), *outer)).collect();
-        let (block, blocks) = (check_axes(&inner)?, check_axes(&outer)?);
+        let block = check_axes(&inner)?;
+        let blocks = check_axes(&outer)?;
         if cluster.domain_sizes().any(|(size, _)| size != block) {
             let node_size = even_node_size(cluster)?;
             if block != node_size {
@@ -170,16 +171,18 @@ impl Mesh {
         let mut axes: Vec<_> =
             given.iter().map(|(name, size)| (name.as_ref(), size.unwrap_or(1))).collect();
         let known = check_axes(&axes)?;
-        let mut open = (0..given.len()).filter(|&at| given[at].1.is_none());
-        match (open.next(), open.next()) {
+        let mut unsized_axes = (0..given.len()).filter(|&at| given[at].1.is_none());
+        match (unsized_axes.next(), unsized_axes.next()) {
             (Some(first), Some(second)) => {
-                let (first, second) = (axes[first].0.to_owned(), axes[second].0.to_owned());
-                return Err(MeshError::TwoInferred { first, second });
+                return Err(MeshError::TwoInferred {
+                    first: axes[first].0.to_owned(),
+                    second: axes[second].0.to_owned(),
+                });
             }
             (Some(at), None) if world.is_multiple_of(known) => axes[at].1 = world / known,
             (Some(at), None) => {
                 axes.remove(at);
-                let factors = text::factors(axes);
+                let factors = error::factors(axes);
                 return Err(MeshError::NotADivisor {
                     key: "axes",
                     factors,
@@ -239,12 +242,12 @@ pub(super) fn wrong_product<N: AsRef<str>>(
     }
 }
 
-fn factors<N: AsRef<str>>(axes: &[(N, u32)]) -> String {
-    text::factors(axes.iter().map(|(name, size)| (name.as_ref(), *size)))
+fn factors<N: AsRef<str>>(axes: &[(N, u32)]) -> Vec<(String, u32)> {
+    error::factors(axes.iter().map(|(name, size)| (name, *size)))
 }
 
 fn even_node_size(cluster: &Cluster) -> Result<u32, MeshError> {
     cluster
         .ranks_per_node()
-        .ok_or_else(|| MeshError::UnevenNodes { sizes: cluster.node_sizes_text() })
+        .ok_or_else(|| MeshError::UnevenNodes { node_sizes: cluster.node_sizes().collect() })
 }

@@ -6,12 +6,12 @@ mod reshape;
 use std::{fmt, sync::Arc};
 
 use ndarray::{ArrayD, IxDyn};
+use util::text;
 
 use crate::{
     Axis, Coord, MAX_AXES, MeshError, Rank,
-    layout::{self, Run},
+    layout::{self, StridedRun},
     order::RankOrder,
-    text,
 };
 
 /// Ranks arranged on named axes. Immutable, cheap to clone and valid by construction.
@@ -53,7 +53,8 @@ struct Linear {
 impl Mesh {
     /// The caller has checked the names, and that there are at most `MAX_AXES` axes.
     fn assemble(axes: Vec<Axis>, order: Arc<RankOrder>, origin: u32, root: Option<&Mesh>) -> Self {
-        let (mut shape, mut strides) = ([0; MAX_AXES], [0; MAX_AXES]);
+        let mut shape = [0; MAX_AXES];
+        let mut strides = [0; MAX_AXES];
         for (at, axis) in axes.iter().enumerate() {
             shape[at] = axis.size();
             strides[at] = axis.runs().first().map_or(0, |run| run.stride);
@@ -107,10 +108,11 @@ impl Mesh {
         let mut coord = Coord { indices: [0; MAX_AXES], len: self.0.axes.len() };
         let mut origin = slot;
         for (index, axis) in coord.indices.iter_mut().zip(&self.0.axes) {
-            let offset;
-            (*index, offset) = layout::locate(axis.runs(), slot);
+            let (position, offset) = layout::locate(axis.runs(), slot);
+            *index = position;
             origin -= offset;
         }
+        // A rank of a sibling sub-mesh has a coord too, but another origin.
         if origin == self.0.origin { Ok(coord) } else { Err(outside()) }
     }
 
@@ -134,18 +136,30 @@ impl Mesh {
     #[inline]
     fn linear_rank<const AXES: usize>(&self, coord: &[u32]) -> Option<Rank> {
         let Inner { shape, linear, .. } = &*self.0;
-        let mut rank = (linear.axes == AXES).then_some(linear.first_rank)?;
+        if linear.axes != AXES {
+            return None;
+        }
+        let mut rank = linear.first_rank;
         for at in 0..AXES {
-            rank += (coord[at] < shape[at]).then(|| coord[at] * linear.strides[at])?;
+            if coord[at] >= shape[at] {
+                return None;
+            }
+            rank += coord[at] * linear.strides[at];
         }
         Some(Rank(rank))
     }
 
     #[inline(never)]
     fn rank_of_any_layout(&self, coord: &[u32]) -> Option<Rank> {
-        let mut slot = (coord.len() == self.axes().len()).then_some(self.0.origin)?;
+        if coord.len() != self.axes().len() {
+            return None;
+        }
+        let mut slot = self.0.origin;
         for (&index, axis) in coord.iter().zip(self.axes()) {
-            slot += (index < axis.size()).then(|| layout::offset(axis.runs(), index))?;
+            if index >= axis.size() {
+                return None;
+            }
+            slot += layout::offset(axis.runs(), index);
         }
         Some(self.0.order.rank(slot))
     }
@@ -166,7 +180,9 @@ impl Mesh {
     pub fn to_array(&self) -> ArrayD<u32> {
         let shape: Vec<usize> = self.shape().iter().map(|&size| size as usize).collect();
         let mut array = ArrayD::zeros(IxDyn(&shape));
-        array.iter_mut().zip(self.ranks()).for_each(|(cell, rank)| *cell = rank.0);
+        for (cell, rank) in array.iter_mut().zip(self.ranks()) {
+            *cell = rank.0;
+        }
         array
     }
 
@@ -178,7 +194,7 @@ impl Mesh {
         &self.0.order
     }
 
-    fn runs(&self) -> Vec<Run> {
+    fn runs(&self) -> Vec<StridedRun> {
         layout::coalesce(self.axes().iter().flat_map(|axis| axis.runs()).copied())
     }
 
@@ -196,7 +212,7 @@ pub(crate) fn find_axis<'a>(
     axes.clone().find(|axis| axis.name() == name).ok_or_else(|| MeshError::UnknownAxis {
         key,
         name: name.to_owned(),
-        hint: text::suggest(name, axes.map(Axis::name)),
+        known: axes.map(|axis| axis.name().to_owned()).collect(),
     })
 }
 

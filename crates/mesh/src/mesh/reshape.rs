@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use util::text;
+
 use super::{
     Mesh,
     build::{check_axes, wrong_product},
     find_axis,
 };
-use crate::{Axis, MAX_AXES, MeshError, Rank, layout, limits, order::RankOrder, text};
+use crate::{Axis, MAX_AXES, MeshError, Rank, layout, limits, order::RankOrder};
 
 impl Mesh {
     /// The sub-mesh through `rank` that keeps only the named axes, given in mesh order.
@@ -119,12 +121,13 @@ impl Mesh {
         }
         check_axis_count(self.axes().len() - 1 + parts.len())?;
         let sizes: Vec<u32> = parts.iter().map(|&(_, size)| size).collect();
-        let Some(carved) = layout::carve(whole.runs(), &sizes) else {
+        let Some(carved) = layout::unflatten(whole.runs(), &sizes) else {
             return self.contiguous()?.unflatten(name, parts);
         };
         let carved = parts.iter().zip(carved);
-        let carved = carved
-            .map(|((name, _), runs)| self.admit(Axis::new(name.as_ref(), runs, &self.0.order)));
+        let carved = carved.map(|((name, _), runs)| {
+            self.check_new_name(Axis::new(name.as_ref(), runs, &self.0.order))
+        });
         let mut axes = self.axes().to_vec();
         axes.splice(at..=at, carved.collect::<Result<Vec<_>, _>>()?);
         Ok(self.with_axes(axes))
@@ -156,7 +159,8 @@ impl Mesh {
     /// The same mesh over a rank table in which each axis is a single run, so any cut fits.
     /// The sibling sub-meshes stay in the table, since group names cover them.
     fn contiguous(&self) -> Result<Self, MeshError> {
-        let (slots, within) = (self.0.order.len(), self.runs());
+        let slots = self.0.order.len();
+        let within = self.runs();
         let across = layout::complement(&within, slots);
         let origin = layout::locate(&across, self.0.origin).0 * self.size();
         let all = [across, within].concat();
@@ -167,6 +171,7 @@ impl Mesh {
         Ok(Self::assemble(axes, order, origin, Some(self)))
     }
 
+    /// The axes at the positions `parts`, as one axis called `name`.
     fn merge(&self, name: &str, parts: &[usize]) -> Result<Axis, MeshError> {
         limits::name("views", name)?;
         let keeps_its_name = matches!(parts, [only] if self.axes()[*only].name() == name);
@@ -180,10 +185,10 @@ impl Mesh {
     }
 
     /// Communicators are found by name, so a derived mesh may not give an old name new groups.
-    fn admit(&self, new: Axis) -> Result<Axis, MeshError> {
-        let is_namesake = |axis: &&Axis| axis.name() == new.name();
-        let mut roots = self.0.root_axes.iter().filter(is_namesake);
-        if self.axes().iter().any(|axis| is_namesake(&axis))
+    fn check_new_name(&self, new: Axis) -> Result<Axis, MeshError> {
+        let has_that_name = |axis: &&Axis| axis.name() == new.name();
+        let mut roots = self.0.root_axes.iter().filter(has_that_name);
+        if self.axes().iter().any(|axis| has_that_name(&axis))
             || roots.any(|root| root.group_name() != new.group_name())
         {
             return Err(MeshError::NameTaken { key: "views", name: new.name().to_owned() });
@@ -191,6 +196,7 @@ impl Mesh {
         Ok(new)
     }
 
+    /// The position in the mesh of each named axis. `key` is the setting that lists the names.
     fn positions<N: AsRef<str>>(
         &self,
         key: &'static str,

@@ -37,19 +37,19 @@ impl PlannedCommunicator {
 }
 
 /// Each communicator costs GPU memory, so axes with the same groups share one, and groups of one
-/// rank get none.
+/// rank get none. The `required` axes are required listed, and the request may name any of `known`.
 pub(super) fn list<'a>(
     request: &Request,
-    always: impl Iterator<Item = &'a Axis>,
-    named: impl Iterator<Item = &'a Axis> + Clone,
+    required: impl Iterator<Item = &'a Axis>,
+    known: impl Iterator<Item = &'a Axis> + Clone,
 ) -> Result<Vec<PlannedCommunicator>, MeshError> {
     if request.dedicated.len() > MAX_ADDED {
         return Err(MeshError::TooManyEntries { key: "dedicated", limit: MAX_ADDED });
     }
     let mut list: Vec<PlannedCommunicator> = Vec::new();
     let asked =
-        request.communicators.iter().map(|name| find_axis("communicators", name, named.clone()));
-    for axis in always.map(Ok).chain(asked) {
+        request.communicators.iter().map(|name| find_axis("communicators", name, known.clone()));
+    for axis in required.map(Ok).chain(asked) {
         let axis = axis?;
         if axis.size() > 1 && !list.iter().any(|planned| planned.serves(axis)) {
             list.push(PlannedCommunicator { axis: axis.clone(), label: None });
@@ -58,13 +58,13 @@ pub(super) fn list<'a>(
     for (at, (label, axis)) in request.dedicated.iter().enumerate() {
         let key = "dedicated";
         limits::name(key, label)?;
-        if named.clone().any(|axis| axis.name() == label) {
+        if known.clone().any(|axis| axis.name() == label) {
             return Err(MeshError::NameTaken { key, name: label.clone() });
         }
         if request.dedicated[..at].iter().any(|(earlier, _)| earlier == label) {
             return Err(MeshError::RepeatedName { key, name: label.clone() });
         }
-        let axis = find_axis(key, axis, named.clone())?;
+        let axis = find_axis(key, axis, known.clone())?;
         if axis.size() > 1 {
             list.push(PlannedCommunicator { axis: axis.clone(), label: Some(label.clone()) });
         }

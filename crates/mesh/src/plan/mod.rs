@@ -1,7 +1,7 @@
 //! A request laid out on a cluster.
 
-mod advice;
 mod communicators;
+mod findings;
 mod shard_size;
 mod standard;
 
@@ -11,7 +11,7 @@ pub use communicators::PlannedCommunicator;
 
 use crate::{
     Axis, Cluster, Finding, Fingerprint, Mesh, MeshError, Request, Strategy, limits::MAX_ADDED,
-    mesh::find_axis, request::Shape,
+    mesh::find_axis, request::MeshKind,
 };
 
 /// The name of the view that holds every rank of the cluster in rank order.
@@ -88,17 +88,17 @@ impl GradientGroups {
 
 impl Plan {
     pub(crate) fn resolve(request: &Request, cluster: &Cluster) -> Result<Self, MeshError> {
-        let (mesh, mut views, gradients) = match &request.shape {
-            Shape::Standard(strategy) => {
+        let (mesh, mut views, gradients) = match &request.kind {
+            MeshKind::Standard(strategy) => {
                 let standard = standard::lay_out(*strategy, &request.degrees, cluster)?;
                 (standard.mesh, standard.views, Some(standard.gradients))
             }
-            Shape::Axes(axes) => {
+            MeshKind::Axes(axes) => {
                 refuse_degrees(request)?;
                 let axes = axes.iter().map(|(name, size)| (name, *size));
                 (Mesh::inferred(cluster.order(), axes)?, Vec::new(), None)
             }
-            Shape::Fixed(mesh) => {
+            MeshKind::Fixed(mesh) => {
                 refuse_degrees(request)?;
                 let mesh = mesh.detached()?;
                 cluster.node_of(mesh.order().highest())?;
@@ -106,7 +106,7 @@ impl Plan {
             }
         };
         let world = Mesh::new([(WORLD, cluster.world())])?.axes()[0].clone();
-        // Communicators are found by name, and all who ask for this one mean every rank.
+        // Communicators are found by name, and code that asks for `world` expects every rank.
         if mesh
             .axes()
             .iter()
@@ -119,8 +119,8 @@ impl Plan {
 
         let named = mesh.axes().iter().chain(&views).chain([&world]);
         let needed = gradients.as_ref().map(|gradients| standard::needed(gradients, &views));
-        let always = [&world].into_iter().chain(mesh.axes()).chain(needed.into_iter().flatten());
-        let communicators = communicators::list(request, always, named)?;
+        let required = [&world].into_iter().chain(mesh.axes()).chain(needed.into_iter().flatten());
+        let communicators = communicators::list(request, required, named)?;
 
         // The other standard views follow from the axes, so adding one changes no fingerprint.
         let experts = views[..standard_views].iter().filter(|view| view.name() == standard::EP);
@@ -128,10 +128,9 @@ impl Plan {
         let strategy = strategy_of(request);
         let fingerprint =
             Fingerprint::of(cluster.world(), strategy, &mesh, &regrouped, &communicators);
-        let (request, cluster) = (request.clone(), cluster.clone());
         Ok(Self(Arc::new(Inner {
-            request,
-            cluster,
+            request: request.clone(),
+            cluster: cluster.clone(),
             mesh,
             views,
             world,
@@ -154,6 +153,12 @@ impl Plan {
     /// The mesh.
     pub fn mesh(&self) -> &Mesh {
         &self.0.mesh
+    }
+
+    /// The axes worth showing: all of your own, or a strategy's without a `pp`, `cp` or `tp` of size 1.
+    pub fn main_axes(&self) -> impl Iterator<Item = &Axis> {
+        let is_unused = |axis: &Axis| axis.size() == 1 && matches!(axis.name(), "pp" | "cp" | "tp");
+        self.mesh().axes().iter().filter(move |axis| self.strategy().is_none() || !is_unused(axis))
     }
 
     /// Regroupings of the mesh's axes. A strategy has `dp` (the data loader's), `loss`,
@@ -221,7 +226,7 @@ impl Plan {
 
     /// What is worth knowing about this layout, each with a fix.
     pub fn findings(&self) -> Vec<Finding> {
-        advice::findings(self)
+        findings::of(self)
     }
 }
 
@@ -234,12 +239,13 @@ impl PartialEq for Plan {
 impl Eq for Plan {}
 
 fn strategy_of(request: &Request) -> Option<Strategy> {
-    match request.shape {
-        Shape::Standard(strategy) => Some(strategy),
+    match request.kind {
+        MeshKind::Standard(strategy) => Some(strategy),
         _ => None,
     }
 }
 
+/// Degrees and an order belong to a strategy, so a request with axes of its own may have none.
 fn refuse_degrees(request: &Request) -> Result<(), MeshError> {
     let order = request.degrees.order.as_ref().map(|_| "order");
     match request.degrees.stated().map(|(key, _)| key).chain(order).next() {

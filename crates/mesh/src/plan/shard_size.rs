@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use num_integer::gcd;
 
-use crate::{Cluster, MeshError, Rank, Strategy, limits, request::Degrees, text};
+use crate::{Cluster, MeshError, Rank, Strategy, error, limits, request::Degrees};
 
 /// The size of `dp_shard`, a divisor of `data`. `inner` is the product of the axes inside it.
 pub(super) fn choose(
@@ -31,7 +31,7 @@ pub(super) fn choose(
         let all = || degrees.stated().filter(|&(key, _)| key != "ep");
         return Err(MeshError::WrongProduct {
             key: "shard",
-            factors: text::factors(all()),
+            factors: error::factors(all()),
             product: limits::product(all().map(|(_, size)| size)),
             whole: "the world".to_owned(),
             expected: world,
@@ -49,53 +49,72 @@ pub(super) fn choose(
     }
 }
 
-/// The largest shard groups that tile every domain, so that none needs the network, and every
-/// NVLink island too unless the inner axes already cross those.
+/// The largest shard size whose groups stay inside every NVLink domain, so that none needs the
+/// network. They also stay inside every NVLink island, unless the inner axes already cross those.
 fn default_size(
     strategy: Strategy,
     cluster: &Cluster,
     data: u32,
     inner: u32,
 ) -> Result<u32, MeshError> {
-    let common = cluster.tile();
-    let smallest = cluster.node_sizes().map(|(size, _)| size).min().unwrap_or(1);
-    if 2 * common < smallest {
+    let common = cluster.domain_gcd();
+    let smallest_node = cluster.node_sizes().map(|(size, _)| size).min().unwrap_or(1);
+    // Sharding over less than half a node would use far more memory than the user expects.
+    if 2 * common < smallest_node {
+        let model = cluster.world() / data;
+        let trim = best_trim(cluster, smallest_node, model, inner);
         return Err(MeshError::NoCommonShard {
-            sizes: cluster.node_sizes_text(),
+            node_sizes: cluster.node_sizes().collect(),
             common,
-            drop: ranks_to_drop(cluster, smallest, cluster.world() / data, inner)
-                .unwrap_or_default(),
+            surplus: trim.map(|trim| surplus_ranks(cluster, trim.block)).unwrap_or_default(),
+            shard: trim.map_or(common, |trim| trim.shard),
             strategy: strategy.unreplicated(),
         });
     }
-    let common = cluster.island_tile().filter(|tile| tile.is_multiple_of(inner)).unwrap_or(common);
-    Ok(if common.is_multiple_of(inner) { gcd(common / inner, data) } else { 1 })
+    let island = cluster.island_gcd().filter(|island| island.is_multiple_of(inner));
+    let local = island.unwrap_or(common);
+    Ok(if local.is_multiple_of(inner) { gcd(local / inner, data) } else { 1 })
 }
 
-/// Advice on which ranks to drop, weighing their number against the shard size that results.
-/// `model` is the product of `pp`, `cp` and `tp`, which must still divide what is left.
-fn ranks_to_drop(cluster: &Cluster, smallest: u32, model: u32, inner: u32) -> Option<String> {
+/// Dropping ranks until every node runs a multiple of `block`.
+#[derive(Clone, Copy)]
+struct Trim {
+    block: u32,
+    dropped: u32,
+    /// The shard size that results.
+    shard: u32,
+}
+
+/// The trim that drops the fewest ranks for its shard size. `model` is the product of `pp`, `cp` and
+/// `tp`, which must still divide the ranks that are left.
+fn best_trim(cluster: &Cluster, smallest_node: u32, model: u32, inner: u32) -> Option<Trim> {
     let mut nodes_of_size = BTreeMap::new();
-    cluster.node_sizes().for_each(|(size, nodes)| *nodes_of_size.entry(size).or_insert(0) += nodes);
-    let blocks = (smallest.div_ceil(2)..smallest).chain(nodes_of_size.keys().copied());
-    let options = blocks.filter(|block| block.is_multiple_of(inner)).filter_map(|block| {
+    for (size, nodes) in cluster.node_sizes() {
+        *nodes_of_size.entry(size).or_insert(0) += nodes;
+    }
+    let trim_to = |block: u32| {
         let dropped: u32 = nodes_of_size.iter().map(|(size, nodes)| size % block * nodes).sum();
         let left = cluster.world() - dropped;
         let shard = gcd(block / inner, left / model);
-        (dropped > 0 && left.is_multiple_of(model) && shard > 1).then_some((
-            block,
-            shard,
-            f64::from(dropped) / f64::from(shard),
-        ))
-    });
-    let (block, shard, _) = options.min_by(|a, b| a.2.total_cmp(&b.2))?;
-    let surplus = |node| {
+        let helps = dropped > 0 && left.is_multiple_of(model) && shard > 1;
+        helps.then_some(Trim { block, dropped, shard })
+    };
+    let cost = |trim: &Trim| f64::from(trim.dropped) / f64::from(trim.shard);
+    (smallest_node.div_ceil(2)..smallest_node)
+        .chain(nodes_of_size.keys().copied())
+        .filter(|block| block.is_multiple_of(inner))
+        .filter_map(trim_to)
+        .min_by(|a, b| cost(a).total_cmp(&cost(b)))
+}
+
+/// The last ranks of each node, beyond a multiple of `block`. Ascending.
+fn surplus_ranks(cluster: &Cluster, block: u32) -> Vec<Rank> {
+    let mut surplus = Vec::new();
+    for node in 0..cluster.nodes() {
         let ranks = cluster.ranks_on(node);
         let count = ranks.len() % block as usize;
-        ranks.rev().take(count)
-    };
-    let mut dropped: Vec<Rank> = (0..cluster.nodes()).flat_map(surplus).collect();
-    dropped.sort_unstable();
-    let noun = if dropped.len() == 1 { "rank" } else { "ranks" };
-    Some(format!("drop {noun} {} to shard over {shard}, or ", text::ranges(dropped)))
+        surplus.extend(ranks.rev().take(count));
+    }
+    surplus.sort_unstable();
+    surplus
 }

@@ -1,8 +1,10 @@
 //! The standard axes and their views.
 
+use util::setting;
+
 use super::{GradientGroups, Gradients, shard_size};
 use crate::{
-    Axis, Cluster, Mesh, MeshError, Strategy, layout::Run, limits, request::Degrees, text,
+    Axis, Cluster, Mesh, MeshError, Strategy, error, layout::StridedRun, limits, request::Degrees,
 };
 
 const PP: &str = "pp";
@@ -68,7 +70,7 @@ pub(super) fn needed<'a>(
     steps(&gradients.dense).into_iter().chain(experts).chain(steps(&gradients.expert))
 }
 
-/// What `pp`, `cp` and `tp` leave of the world.
+/// The number of data-parallel ranks: the world divided by `pp`, `cp` and `tp`.
 fn data_ranks(model: &[(&'static str, u32)], world: u32) -> Result<u32, MeshError> {
     let product = limits::product(model.iter().map(|&(_, size)| size));
     if u64::from(world).is_multiple_of(product) {
@@ -77,7 +79,7 @@ fn data_ranks(model: &[(&'static str, u32)], world: u32) -> Result<u32, MeshErro
     let stated = model.iter().copied().filter(|&(_, size)| size > 1);
     let culprit = stated.clone().max_by_key(|&(_, size)| !world.is_multiple_of(size));
     let key = culprit.map_or(TP, |(name, _)| name);
-    Err(MeshError::NotADivisor { key, factors: text::factors(stated), product, world })
+    Err(MeshError::NotADivisor { key, factors: error::factors(stated), product, world })
 }
 
 /// The names that the request orders, outermost first, with `dp` spelt out. It may include `ep`.
@@ -87,16 +89,11 @@ fn listed_order(degrees: &Degrees) -> Result<Vec<&'static str>, MeshError> {
     let mut listed = Vec::new();
     for name in names {
         let Some(name) = known().find(|known| known == name) else {
-            let hint = if name.contains(['-', ',']) {
-                "`order` is a list, outermost first, and `megatron_order` joins names with -, fastest first".to_owned()
-            } else {
-                text::suggest(name, known())
-            };
-            return Err(MeshError::UnknownAxis { key: "order", name: name.clone(), hint });
+            let known = known().map(str::to_owned).collect();
+            return Err(MeshError::UnknownAxis { key: "order", name: name.clone(), known });
         };
-        for &axis in
-            if name == DP { &[DP_REPLICATE, DP_SHARD] } else { std::slice::from_ref(&name) }
-        {
+        let axes: &[&str] = if name == DP { &[DP_REPLICATE, DP_SHARD] } else { &[name] };
+        for &axis in axes {
             if listed.contains(&axis) {
                 return Err(MeshError::RepeatedName { key: "order", name: name.to_owned() });
             }
@@ -133,28 +130,25 @@ fn check_experts(
         return Ok(());
     }
     let least_shard = ep / num_integer::gcd(ep, cp_tp);
-    let other_fix = if !data.is_multiple_of(least_shard) {
-        String::new()
+    let alternative = if !data.is_multiple_of(least_shard) {
+        None
     } else if strategy.is_hybrid() {
-        format!(
-            ", or set `shard = {}` and leave `replicate` out",
-            num_integer::lcm(shard, least_shard)
-        )
+        Some(setting("shard", num_integer::lcm(shard, least_shard)))
     } else {
-        format!(", or set `strategy = \"{}\"`", Strategy::Zero1)
+        Some(setting("strategy", Strategy::Zero1))
     };
-    Err(MeshError::UnevenExperts { ep, pool, other_fix })
+    Err(MeshError::UnevenExperts { ep, pool, alternative })
 }
 
-/// An order that names `ep` says where its groups lie. Honour it only where it asks for what a
-/// strategy gives, neighbouring ranks, and never put them elsewhere in silence.
+/// A strategy always makes expert groups of neighbouring ranks. An order that puts `ep` anywhere else
+/// is refused, because ignoring it would give other groups than the user asked for.
 fn check_expert_order(listed: &[&str], standard: &Standard, ep: u32) -> Result<(), MeshError> {
     let Some(at) = listed.iter().position(|&name| name == EP).filter(|_| ep > 1) else {
         return Ok(());
     };
     let displaces = |name: &&str| standard.mesh.axis(name).is_ok_and(|axis| axis.size() > 1);
     let neighbours = |view: &Axis| {
-        view.runs() == [Run { size: ep, stride: 1 }]
+        view.runs() == [StridedRun { size: ep, stride: 1 }]
             && std::ptr::eq(view.order(), standard.mesh.order())
     };
     if listed[at + 1..].iter().any(displaces)
@@ -170,10 +164,12 @@ fn with_views(strategy: Strategy, mesh: Mesh, ep_size: u32) -> Result<Standard, 
     let loss = mesh.view("loss", [DP_REPLICATE, DP_SHARD, CP])?;
     let dp_shard_cp = mesh.view("dp_shard_cp", [DP_SHARD, CP])?;
 
+    // Experts take no ranks of their own: `ep` is cut from the inner end of dp_shard × cp × tp.
     let pooled = mesh.flatten("pool", [DP_SHARD, CP, TP])?;
     let sizes = [("edp_shard", pooled.axis("pool")?.size() / ep_size), (EP, ep_size)];
     let sparse = pooled.unflatten("pool", sizes)?;
-    let [edp_shard, ep] = [sparse.axis("edp_shard")?.clone(), sparse.axis(EP)?.clone()];
+    let edp_shard = sparse.axis("edp_shard")?.clone();
+    let ep = sparse.axis(EP)?.clone();
     let edp = sparse.view("edp", [DP_REPLICATE, "edp_shard"])?;
 
     // With nothing sharded, `cp` ranks hold whole replicas too, and join the all-reduce.

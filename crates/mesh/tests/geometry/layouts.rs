@@ -162,10 +162,8 @@ fn hybrid_is_offered_only_where_it_helps() {
             .to_owned()
     };
     assert!(fix(on_eights(16), 2).contains("strategy = \"hybrid\""));
-    assert!(
-        fix(on_eights(16), 8).starts_with("none needed")
-            && fix(uneven(&[8, 7]), 1).starts_with("none needed")
-    );
+    assert!(fix(on_eights(16), 8).starts_with("hybrid sharding would not"));
+    assert!(fix(uneven(&[8, 7]), 1).starts_with("hybrid sharding would not"));
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! A job's estimate, its search, and `shard = "auto"`.
 
-use cost::{Candidate, Estimate, Ranking, Search, Workload};
-use mesh::{Cluster, Finding, Plan, Request, Severity, Strategy};
+use cost::{Candidate, Estimate, Ranking, Recompute, Search, Workload};
+use mesh::{Cluster, Diagnostic, Finding, Message, Plan, Request, Severity, Strategy};
+use util::{key, message, setting, text};
 
 use super::{
-    Job, JobError, Problem, save,
-    schema::{JobFile, MeshTable, with_counts},
-    values::{Count, Scalar, ShardSize},
-    work::{TrainingTable, with},
+    Job, JobError, save,
+    tables::{JobFile, MeshTable, set_counts, set_if_given},
+    values::{Count, ShardSize, Unchecked},
+    workload::TrainingTable,
 };
 
 impl Job {
@@ -18,7 +19,7 @@ impl Job {
     /// No model, GPU or sequence length; a value that is not modelled; or a named file that is
     /// unreadable or foreign.
     pub fn workload(&self, cluster: &Cluster) -> Result<Workload, JobError> {
-        self.workload_with(&self.training(), cluster).map_err(|problem| self.blame(problem))
+        self.workload_with(&self.training(), cluster).map_err(|error| self.locate(error))
     }
 
     fn training(&self) -> TrainingTable {
@@ -29,7 +30,7 @@ impl Job {
         &self,
         training: &TrainingTable,
         cluster: &Cluster,
-    ) -> Result<Workload, Problem> {
+    ) -> Result<Workload, Diagnostic> {
         let model = self.file.model.clone().unwrap_or_default().model(&self.folder)?;
         Ok(Workload::new(model, training.training()?, self.hardware(cluster)?)?)
     }
@@ -40,22 +41,28 @@ impl Job {
     /// As [`workload`](Self::workload) and [`Workload::estimate`], with the line.
     pub fn estimate(&self, plan: &Plan) -> Result<Estimate, JobError> {
         let estimate = self.workload(plan.cluster())?.estimate(plan);
-        let mut estimate = estimate.map_err(|error| self.blame(error.into()))?;
-        self.complete_advice(&mut estimate.findings);
+        let mut estimate = estimate.map_err(|error| self.locate(error))?;
+        self.complete_fixes(&mut estimate.findings);
         Ok(estimate)
     }
 
-    /// A new layout contradicts the sizes that were stated for the old one, so those must go.
-    fn complete_advice(&self, findings: &mut [Finding]) {
+    /// A fix that proposes another layout would contradict a `shard` or `replicate` that the job
+    /// states for the old one, so this adds that they must go.
+    fn complete_fixes(&self, findings: &mut [Finding]) {
         let mesh = &self.file.mesh;
-        for found in findings.iter_mut().filter(|found| found.severity() == Severity::Error) {
-            let sets = |key: &&str| found.fix().contains(&format!("`{key} = "));
-            let stated = [("shard", mesh.stated_shard()), ("replicate", mesh.replicate)];
-            let stale = stated.iter().filter(|(key, size)| size.is_some() && !sets(key));
-            let stale: Vec<String> = stale.map(|(key, _)| format!("`{key}`")).collect();
-            if !stale.is_empty() && ["strategy", "shard", "pp", "cp", "tp"].iter().any(sets) {
-                let fix = format!("{}; leave out {}", found.fix(), stale.join(" and "));
-                *found = Finding::new(found.severity(), found.code(), found.message(), fix);
+        for finding in findings.iter_mut().filter(|finding| finding.severity() == Severity::Error) {
+            let Some(fix) = finding.diagnostic().fix() else { continue };
+            let sets =
+                |key: &str| fix.settings().any(|set| set.key() == key && set.value().is_some());
+            let stale: Vec<_> = [("shard", mesh.stated_shard()), ("replicate", mesh.replicate)]
+                .into_iter()
+                .filter(|(name, size)| size.is_some() && !sets(name))
+                .map(|(name, _)| key(name))
+                .collect();
+            if !stale.is_empty() && ["strategy", "shard", "pp", "cp", "tp"].into_iter().any(sets) {
+                let fix = message!("{}; leave out {}", fix, Message::join(stale, " and "));
+                let diagnostic = finding.diagnostic().clone().with_fix(fix);
+                *finding = Finding::from_diagnostic(finding.severity(), finding.code(), diagnostic);
             }
         }
     }
@@ -66,10 +73,10 @@ impl Job {
     /// As [`workload`](Self::workload) and [`Workload::search`], with the line; or axes of your own.
     pub fn search(&self, top: usize) -> Result<Ranking, JobError> {
         let cluster = self.own_cluster()?;
-        let search = pins(&self.file.mesh).map_err(|problem| self.blame(problem))?.top(top);
+        let search = pinned_search(&self.file.mesh).map_err(|error| self.locate(error))?.top(top);
         let ranking = self.workload(&cluster)?.search(&cluster, &search);
-        let mut ranking = ranking.map_err(|error| self.blame(error.into()))?;
-        self.complete_advice(&mut ranking.findings);
+        let mut ranking = ranking.map_err(|error| self.locate(error))?;
+        self.complete_fixes(&mut ranking.findings);
         Ok(ranking)
     }
 
@@ -83,36 +90,39 @@ impl Job {
         let training = file.training.get_or_insert_default();
         training.micro_batch = Some(Count(estimate.micro_batch));
         training.grad_accum = Some(Count(estimate.grad_accum));
-        training.recompute = Some(Scalar::Text(estimate.recompute.to_string()));
+        training.recompute = Some(Unchecked::new(estimate.recompute));
         self.rewritten(file)
     }
 
     /// What the job's other keys say about its `plan`, beyond [`Plan::findings`]: what
     /// `shard = "auto"` chose, and whether that fits.
     pub fn findings(&self, plan: &Plan) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        if let Some(Ok(estimate)) = self.is_shard_auto().then(|| self.estimate(plan)) {
-            let message = format!(
-                "the estimate chose a shard size of {}, at {} and {} a step",
-                plan.axis("dp_shard").map_or(1, |axis| axis.size()),
-                cost::text::bytes(estimate.memory.total),
-                cost::text::seconds(estimate.step.seconds),
-            );
-            let fix = match estimate.fits {
-                true => "none is needed; `meshplan search` shows the others",
-                false => {
-                    "no shard size fits, so this is the largest; `meshplan search` also changes other settings"
-                }
-            };
-            findings
-                .extend(estimate.findings.into_iter().filter(|it| it.severity() > Severity::Note));
-            findings.push(Finding::new(Severity::Note, "auto-shard", message, fix));
+        if !self.is_shard_auto() {
+            return Vec::new();
         }
+        let Ok(estimate) = self.estimate(plan) else { return Vec::new() };
+        let message = format!(
+            "the estimate chose a shard size of {}, at {} and {} a step",
+            plan.axis("dp_shard").map_or(1, |axis| axis.size()),
+            text::bytes(estimate.memory.total),
+            text::seconds(estimate.step.seconds),
+        );
+        let note = |fix| Finding::new(Severity::Note, "auto-shard", message, fix);
+        let choice = if estimate.fits {
+            note("`meshplan search` shows the others").needing_no_fix()
+        } else {
+            note(
+                "no shard size fits, so this is the largest; `meshplan search` also changes other settings",
+            )
+        };
+        let mut findings = estimate.findings;
+        findings.retain(|finding| finding.severity() > Severity::Note);
+        findings.push(choice);
         findings
     }
 
     pub(super) fn is_shard_auto(&self) -> bool {
-        matches!(self.file.mesh.shard, Some(ShardSize::Auto))
+        matches!(self.file.mesh.shard, Some(ShardSize(None)))
     }
 
     /// Searches the shard size alone, with every other setting as stated or at its default. If none
@@ -121,32 +131,29 @@ impl Job {
         &self,
         request: Request,
         cluster: &Cluster,
-    ) -> Result<Request, Problem> {
+    ) -> Result<Request, Diagnostic> {
         let mut mesh = self.file.mesh.clone();
-        mesh.strategy.get_or_insert_with(|| Strategy::default().name().to_owned());
+        mesh.strategy.get_or_insert_with(|| Unchecked::new(Strategy::default()));
         for degree in [&mut mesh.pp, &mut mesh.cp, &mut mesh.tp, &mut mesh.ep] {
             degree.get_or_insert(Count(1));
         }
-        let search = pins(&self.file.mesh).and(pins(&mesh))?.top(1);
+        // The file's own keys are checked first, so that no error is about a default added here.
+        let _ = pinned_search(&self.file.mesh)?;
+        let search = pinned_search(&mesh)?.top(1);
         if mesh.replicate.is_some() || !mesh.strategy()?.is_some_and(Strategy::is_hybrid) {
             return Ok(request);
         }
         let mut training = self.training();
-        training.recompute.get_or_insert(Scalar::Flag(false));
+        training.recompute.get_or_insert(Unchecked::new(Recompute::None));
         if training.global_batch.and(training.grad_accum).is_none() {
             training.micro_batch.get_or_insert(Count(1));
         }
-        let workload =
-            self.workload_with(&training, cluster).map_err(|Problem { mut keys, message }| {
-                keys.push("shard");
-                Problem {
-                    keys,
-                    message: format!(
-                        "`shard = \"auto\"` needs a job file to estimate, but {message}"
-                    ),
-                }
-            })?;
-        // The estimate says best why a degree or the batch is wrong.
+        let workload = self.workload_with(&training, cluster).map_err(|error| {
+            let auto = setting("shard", "auto");
+            let cause = message!("{} needs a job file to estimate, but {}", auto, error.cause());
+            error.with_cause(cause)
+        })?;
+        // If a degree or the batch is wrong, an estimate's error is clearer than a search's.
         let widest = request.clone().replicate(1);
         let _ = workload.estimate(&widest.resolve(cluster)?)?;
         Ok(match workload.search(cluster, &search)?.candidates.first() {
@@ -156,14 +163,15 @@ impl Job {
     }
 }
 
-fn pins(mesh: &MeshTable) -> Result<Search, Problem> {
+/// A search that keeps what `mesh` states.
+fn pinned_search(mesh: &MeshTable) -> Result<Search, Diagnostic> {
     if mesh.axes.is_some() {
-        let message = "only a strategy's axes can be searched; remove `axes`";
-        return Err(Problem::at("axes", message));
+        let fix = message!("remove {}", key("axes"));
+        return Err(Diagnostic::new("only a strategy's axes can be searched").with_fix(fix));
     }
     let _ = mesh.request()?;
-    let search = with_counts(
-        with(Search::new(), mesh.strategy()?, Search::strategy),
+    let search = set_counts(
+        set_if_given(Search::new(), mesh.strategy()?, Search::strategy),
         [
             (mesh.stated_shard(), Search::shard),
             (mesh.replicate, Search::replicate),
@@ -174,7 +182,7 @@ fn pins(mesh: &MeshTable) -> Result<Search, Problem> {
         ],
     );
     Ok(search.starting_from(|strategy| {
-        let table = MeshTable { strategy: Some(strategy.name().to_owned()), ..mesh.clone() };
+        let table = MeshTable { strategy: Some(Unchecked::new(strategy)), ..mesh.clone() };
         table.request().unwrap_or_else(|_| Request::new(strategy))
     }))
 }

@@ -1,15 +1,16 @@
 //! The keys of `[cluster]` that describe the hardware.
 
-use bytesize::ByteSize;
 use cost::{Gpu, Hardware};
-use mesh::{Cluster, ClusterBuilder, text::quoted};
+use mesh::{Cluster, ClusterBuilder, Diagnostic};
 use topo::Topology;
+use util::{key, message, parse, setting};
 
 use super::{
-    Job, Problem, measured, save,
-    schema::exclusive,
-    values::Scalar,
-    work::{in_file, read_named, with},
+    Job, measured,
+    named_file::NamedFile,
+    save,
+    tables::{exclusive, set_if_given},
+    values::{Bytes, Unchecked, bad_value},
 };
 
 impl Job {
@@ -19,16 +20,24 @@ impl Job {
         self.node().ok().flatten()
     }
 
-    fn node(&self) -> Result<Option<&Topology>, Problem> {
+    fn node(&self) -> Result<Option<&Topology>, Diagnostic> {
         let Some(path) = &self.file.cluster.topology else { return Ok(None) };
-        let load = || Topology::load(self.folder.join(path)).map_err(|error| error.to_string());
-        let node = self.topology.get_or_init(load).as_ref();
-        node.map(Some).map_err(|error| Problem::at("topology", format!("`topology`: {error}")))
+        let load = || {
+            Topology::load(self.folder.join(path)).map_err(|error| {
+                let diagnostic = error.diagnostic();
+                let cause = message!("{}: {}", key("topology"), diagnostic.cause());
+                diagnostic.with_cause(cause)
+            })
+        };
+        self.topology.get_or_init(load).as_ref().map(Some).map_err(Diagnostic::clone)
     }
 
     /// `builder` with the devices and islands of the topology. A saved plan has them already, so it
     /// opens where the file is missing.
-    pub(super) fn described(&self, builder: ClusterBuilder) -> Result<ClusterBuilder, Problem> {
+    pub(super) fn with_topology(
+        &self,
+        builder: ClusterBuilder,
+    ) -> Result<ClusterBuilder, Diagnostic> {
         let node = if self.is_saved_plan() { None } else { self.node()? };
         let Some(node) = node else { return Ok(builder) };
         // A saved plan has both keys, and stays a job file once its fingerprint is deleted.
@@ -38,22 +47,19 @@ impl Job {
                 return Err(exclusive("topology", "island_of_device"));
             }
         }
-        match builder.stated("devices_per_node").filter(|&stated| stated != node.devices_per_node())
+        let devices = node.devices_per_node();
+        if let Some(stated) = builder.stated("devices_per_node").filter(|&stated| stated != devices)
         {
-            None => Ok(node.describe(builder)),
-            Some(stated) => Err(Problem::at(
-                "devices_per_node",
-                format!(
-                    "`devices_per_node = {stated}` differs from the {} devices of the topology; remove it, \
-                     or set `ranks_per_node` to use only some",
-                    node.devices_per_node()
-                ),
-            )),
+            let stated = setting("devices_per_node", stated);
+            let cause = message!("{} differs from the {devices} devices of the topology", stated);
+            let fix = message!("remove it, or set {} to use only some", key("ranks_per_node"));
+            return Err(Diagnostic::new(cause).with_fix(fix).with_size("devices", devices));
         }
+        Ok(node.describe(builder))
     }
 
     /// `cluster` with this job's NVLink islands, which the ranks of a running job do not report.
-    pub(super) fn with_islands(&self, cluster: &Cluster) -> Result<Cluster, Problem> {
+    pub(super) fn with_islands(&self, cluster: &Cluster) -> Result<Cluster, Diagnostic> {
         let stated = &self.file.cluster.island_of_device;
         let node = if stated.is_some() || self.is_saved_plan() { None } else { self.node()? };
         let is_split =
@@ -65,35 +71,41 @@ impl Job {
         let mut table = save::cluster_table(cluster);
         table.island_of_device.clone_from(stated);
         let builder = table.builder()?;
-        Ok(if node.is_some() { self.described(builder)? } else { builder }.build()?)
+        Ok(if node.is_some() { self.with_topology(builder)? } else { builder }.build()?)
     }
 
-    pub(super) fn hardware(&self, cluster: &Cluster) -> Result<Hardware, Problem> {
+    pub(super) fn hardware(&self, cluster: &Cluster) -> Result<Hardware, Diagnostic> {
         let table = &self.file.cluster;
         let Some(name) = &table.gpu else {
-            return Err(Problem::at("cluster", "the job names no GPU; set `gpu`, such as to H100"));
+            let fix = message!("set {}, such as to H100", key("gpu"));
+            return Err(Diagnostic::new("the job names no GPU").with_fix(fix));
         };
-        let mut it = Hardware::new(Gpu::named(name)?);
-        it = with(it, table.gpu_memory.as_ref().map(bytes).transpose()?, Hardware::gpu_memory);
-        it = with(it, table.gpu_memory_gb_s, Hardware::gpu_memory_gb_s);
-        it = with(it, table.gpu_tflops, Hardware::gpu_tflops);
-        it = with(it, table.link_gb_s, Hardware::link_gb_s);
-        it = with(it, table.network_gbps, Hardware::network_gbps);
-        it = with(it, self.node()?, Hardware::topology);
+        let memory = table.gpu_memory.as_ref().map(gpu_memory).transpose()?;
+        let memory_gb_s = table.gpu_memory_gb_s.map(|rate| rate.0);
+        let tflops = table.gpu_tflops.map(|rate| rate.0);
+        let link_gb_s = table.link_gb_s.map(|rate| rate.0);
+        let network_gbps = table.network_gbps.map(|rate| rate.0);
+
+        let mut hardware = Hardware::new(Gpu::named(&name.text())?);
+        hardware = set_if_given(hardware, memory, Hardware::gpu_memory);
+        hardware = set_if_given(hardware, memory_gb_s, Hardware::gpu_memory_gb_s);
+        hardware = set_if_given(hardware, tflops, Hardware::gpu_tflops);
+        hardware = set_if_given(hardware, link_gb_s, Hardware::link_gb_s);
+        hardware = set_if_given(hardware, network_gbps, Hardware::network_gbps);
+        hardware = set_if_given(hardware, self.node()?, Hardware::topology);
         for path in table.measured.iter().flat_map(|paths| &paths.0) {
-            let path = self.folder.join(path);
-            let found = measured::read(&read_named("measured", &path)?, cluster);
-            let found = found.map_err(|problem| in_file("measured", &path, problem))?;
-            it = found.into_iter().fold(it, Hardware::measured);
+            let file = NamedFile { key: "measured", path: self.folder.join(path) };
+            let found =
+                measured::read(&file.read()?, cluster).map_err(|error| file.blame(error))?;
+            for measurement in found {
+                hardware = hardware.measured(measurement);
+            }
         }
-        Ok(it)
+        Ok(hardware)
     }
 }
 
-fn bytes(size: &Scalar) -> Result<u64, Problem> {
-    let text = size.to_string();
-    text.trim().parse().map(|size: ByteSize| size.as_u64()).map_err(|_| {
-        let message = format!("`gpu_memory` is {}; write it as \"80 GiB\"", quoted(&text));
-        Problem::at("gpu_memory", message)
-    })
+fn gpu_memory(size: &Unchecked<Bytes>) -> Result<u64, Diagnostic> {
+    let text = size.text();
+    parse::bytes(&text).map_err(|fix| bad_value("gpu_memory", &text, fix))
 }

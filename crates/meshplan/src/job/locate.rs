@@ -1,60 +1,40 @@
-//! Finds the line of a key in any syntax. Parsers tell positions only in their errors, so this
-//! walks the file and fails on purpose at the key.
+//! Finds where a key stands in the text of a job file.
 
-use std::fmt;
+use std::collections::BTreeMap;
 
-use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
+use toml::de::DeTable;
 
-pub(super) const FOUND: &str = "found the key";
+use super::{Syntax, keys::TABLES};
 
-#[derive(Clone, Copy)]
-pub(super) struct FailAt<'a> {
-    key: &'a str,
-    top_level: bool,
-}
-
-impl<'a> FailAt<'a> {
-    pub fn new(key: &'a str) -> Self {
-        Self { key, top_level: true }
+/// The byte offset of each top-level key, and of each key in the tables. A name that is used in
+/// both places, or in two tables, does not occur in a valid job file.
+pub(super) fn key_offsets(text: &str, syntax: Syntax) -> BTreeMap<String, usize> {
+    match syntax {
+        Syntax::Toml => toml_offsets(text),
+        Syntax::Json => json_offsets(text),
     }
 }
 
-impl<'de> DeserializeSeed<'de> for FailAt<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_map(self)
-    }
+fn toml_offsets(text: &str) -> BTreeMap<String, usize> {
+    let Ok(root) = DeTable::parse(text) else { return BTreeMap::new() };
+    let root = root.get_ref();
+    let tables = root.values().filter_map(|value| value.get_ref().as_table());
+    let keys = root.keys().chain(tables.flat_map(DeTable::keys));
+    keys.map(|key| (key.get_ref().to_string(), key.span().start)).collect()
 }
 
-impl<'de> Visitor<'de> for FailAt<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a table")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        while let Some(name) = map.next_key_seed(KeyOtherThan(self.key))? {
-            if self.top_level
-                && ["cluster", "mesh", "sharding", "model", "training"].contains(&name.as_str())
-            {
-                map.next_value_seed(Self { top_level: false, ..self })?;
-            } else {
-                map.next_value::<IgnoredAny>()?;
-            }
+/// serde_json gives no spans, but a raw value is a slice of the text, which shows where it starts.
+fn json_offsets(text: &str) -> BTreeMap<String, usize> {
+    let members = |object| -> BTreeMap<String, &RawValue> {
+        serde_json::from_str(object).unwrap_or_default()
+    };
+    let mut values = members(text);
+    for table in TABLES {
+        if let Some(&table) = values.get(table) {
+            values.extend(members(table.get()));
         }
-        Ok(())
     }
-}
-
-struct KeyOtherThan<'a>(&'a str);
-
-impl<'de> DeserializeSeed<'de> for KeyOtherThan<'_> {
-    type Value = String;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<String, D::Error> {
-        let name: String = de::Deserialize::deserialize(deserializer)?;
-        if name == self.0 { Err(de::Error::custom(FOUND)) } else { Ok(name) }
-    }
+    let offset = |value: &RawValue| value.get().as_ptr().addr() - text.as_ptr().addr();
+    values.into_iter().map(|(key, value)| (key, offset(value))).collect()
 }

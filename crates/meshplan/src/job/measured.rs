@@ -1,13 +1,15 @@
 //! Bandwidths that were measured: by `meshplan check`, or by nccl-tests.
 
 use cost::{Collective, Measurement};
-use mesh::{Cluster, text::quoted};
+use mesh::{Cluster, Diagnostic};
 use serde::Deserialize;
-use topo::Evidence;
+use topo::{Evidence, TopoError};
+use util::{
+    key, message,
+    text::{excerpt, quoted},
+};
 
-use super::source::printable;
-
-/// What `meshplan check --format json` prints.
+/// The part of the JSON report of `meshplan check` that estimates use.
 #[derive(Deserialize)]
 struct Report {
     format: u32,
@@ -26,21 +28,23 @@ struct CheckedAxis {
 }
 
 /// The kind is told by content. The machines are taken to be like those of `cluster`.
-pub(super) fn read(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String> {
-    let text = text.trim_start_matches('\u{feff}');
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+pub(super) fn read(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, Diagnostic> {
     let is_json = text.trim_start().starts_with('{');
-    if is_json { from_check(&text, cluster) } else { from_tables(&text, cluster) }
+    if is_json { from_check(text, cluster) } else { from_tables(text, cluster) }
 }
 
 /// A table that peaks below this size measures latency, not bandwidth.
-const LEAST_BYTES: u64 = 1 << 20;
+const MIN_BYTES: u64 = 1 << 20;
 
-fn from_tables(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String> {
+fn from_tables(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, Diagnostic> {
     let mut evidence = Evidence::default();
-    // The caller names the file, so only the line is left to say.
-    let read = evidence.read("line", text.as_bytes());
-    read.map_err(|error| error.to_string().replacen("line:", "line ", 1))?;
+    evidence.read("the file", text.as_bytes()).map_err(|error| match &error {
+        // The caller names the file, so only the line is left to say.
+        TopoError::Malformed { at, problem, .. } => {
+            error.diagnostic().with_cause(format!("line {}: {problem}", at.line().unwrap_or(1)))
+        }
+        _ => error.diagnostic(),
+    })?;
     let mut found = Vec::new();
     for table in evidence.benchmarks() {
         let collective = match table.collective.as_deref() {
@@ -49,22 +53,24 @@ fn from_tables(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String
             Some("all_gather" | "reduce_scatter") | None => Collective::AllGather,
             _ => continue,
         };
-        if table.bytes < LEAST_BYTES {
-            return Err(
-                "its sizes are too small to show a bandwidth; run the test with -e 1G".to_owned()
-            );
+        if table.bytes < MIN_BYTES {
+            return Err(Diagnostic::new("its sizes are too small to show a bandwidth")
+                .with_fix("run the test with -e 1G"));
         }
         let Some((ranks, nodes)) = table.ranks().zip(table.nodes()) else {
-            return Err(
-                "it does not say which ranks ran; give output that has the lines under \"# Using devices\", or state `network_gbps` instead"
-                    .to_owned(),
-            );
+            return Err(Diagnostic::new("it does not say which ranks ran").with_fix(message!(
+                "give output that has the lines under \"# Using devices\", or state {} instead",
+                key("network_gbps")
+            )));
         };
         let fullest = cluster.ranks_on(0).len() as u32;
         if nodes > 1 && ranks / nodes < fullest {
-            return Err(format!(
-                "it ran {ranks} ranks on {nodes} nodes, and so may have left NICs idle; run it with {fullest} on each node, as the job does"
-            ));
+            let cause =
+                format!("it ran {ranks} ranks on {nodes} nodes, and so may have left NICs idle");
+            return Err(Diagnostic::new(cause)
+                .with_fix(format!("run it with {fullest} on each node, as the job does"))
+                .with_size("ranks", ranks)
+                .with_size("nodes", nodes));
         }
         let domains = if nodes == 1 {
             1
@@ -74,9 +80,9 @@ fn from_tables(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String
         found.push(Measurement::new(collective, ranks, domains, table.busbw_gb_s));
     }
     if found.is_empty() {
-        return Err(
-            "it has no all_reduce, all_gather or reduce_scatter table of nccl-tests".to_owned()
-        );
+        return Err(Diagnostic::new(
+            "it has no all_reduce, all_gather or reduce_scatter table of nccl-tests",
+        ));
     }
     Ok(found)
 }
@@ -89,27 +95,28 @@ fn domain_ranks(cluster: &Cluster) -> u32 {
     (0..cluster.nodes()).filter(together).map(|node| cluster.ranks_on(node).len() as u32).sum()
 }
 
-fn from_check(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String> {
+fn from_check(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, Diagnostic> {
     let report: Report = serde_json::from_str(text).map_err(|error| {
-        let error = printable(&error.to_string(), 200);
-        format!("this is no report of `meshplan check --format json`: {error}")
+        let error = excerpt(&error.to_string(), 200);
+        Diagnostic::new(format!("this is no JSON report of `meshplan check`: {error}"))
     })?;
     if report.format != 1 {
-        return Err(format!(
-            "its format is {}, and this meshplan reads 1; upgrade meshplan",
-            report.format
-        ));
+        let cause = format!("its format is {}, and this meshplan reads 1", report.format);
+        return Err(Diagnostic::new(cause).with_fix("upgrade meshplan"));
     }
     if report.backend != "nccl" {
-        return Err(format!(
-            "it was made with the {} back end, whose figures say nothing about GPUs; run `meshplan check --backend nccl`",
-            quoted(&report.backend)
-        ));
+        let backend = quoted(&report.backend);
+        let cause = format!(
+            "it was made with the {backend} back end, whose figures say nothing about GPUs"
+        );
+        return Err(Diagnostic::new(cause).with_fix("run `meshplan check` on the nccl back end"));
     }
     let domain = domain_ranks(cluster);
     // The mesh's axes are listed outermost first, which gives their strides. Views have none.
-    let (mut stride, mut found) = (1u32, Vec::new());
+    let mut stride = 1_u32;
+    let mut found = Vec::new();
     for axis in report.axes.iter().rev().filter(|axis| axis.size > 1) {
+        // The members of a group that share an NVLink domain.
         let local = match (&*axis.name, &*axis.scope) {
             (_, "intra_node" | "intra_domain") => Some(axis.size),
             ("world", _) => Some(domain.min(axis.size / 2)),
@@ -130,7 +137,8 @@ fn from_check(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, String>
         }
     }
     if found.is_empty() {
-        return Err("no axis in it moved data; run the check on 2 ranks or more".to_owned());
+        return Err(Diagnostic::new("no axis in it moved data")
+            .with_fix("run the check on 2 ranks or more"));
     }
     Ok(found)
 }

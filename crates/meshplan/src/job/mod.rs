@@ -1,37 +1,44 @@
 //! Job files and saved plans. A saved plan is a job file with nothing left open, plus its
 //! fingerprint, so loading one runs every check that building one does.
 
-mod bounds;
 mod error;
 mod estimates;
 mod hardware;
+#[cfg(feature = "schema")]
+mod json_schema;
+mod keys;
+mod limits;
 mod locate;
 mod measured;
+mod named_file;
 mod overrides;
 mod save;
-mod schema;
 mod source;
-mod table;
+mod tables;
 mod values;
-mod work;
+mod workload;
 
 use std::{
-    io::Read,
+    io::{self, ErrorKind, Read},
     path::{Path, PathBuf},
     sync::OnceLock,
 };
 
 use axes::{AxisMap, Rules};
-use cost::CostError;
 pub use error::JobError;
-use launch::{Launch, LaunchError};
-use mesh::{Cluster, ClusterBuilder, MeshError, Plan, Request, text::quoted};
-use schema::JobFile;
+use launch::Launch;
+use mesh::{Cluster, ClusterBuilder, Diagnostic, Plan, Request, Setting};
 use source::Source;
 pub use source::Syntax;
+use tables::JobFile;
 use topo::Topology;
+use util::{file, message, text::quoted};
 
-use crate::io;
+use crate::{MAX_FILE_BYTES, io::unreadable};
+
+/// Only a placement makes a job file large.
+const SHORTEN_THE_PLACEMENT: &str =
+    "give the placement as counts or as a host list such as \"n[1-64]*8\"";
 
 /// A job file or a saved plan, in TOML or JSON.
 ///
@@ -63,7 +70,7 @@ pub struct Job {
     /// Where the paths in the file start from.
     folder: PathBuf,
     /// What the key `topology` names, once it has been read.
-    topology: OnceLock<Result<Topology, String>>,
+    topology: OnceLock<Result<Topology, Diagnostic>>,
     /// Keys whose values no longer come from the source.
     overridden: Vec<String>,
 }
@@ -77,14 +84,14 @@ impl Job {
         Self::read("job", text.as_bytes())
     }
 
-    /// Reads a file in UTF-8 or UTF-16.
+    /// Reads a file in UTF-8, or in UTF-16 with a byte-order mark.
     ///
     /// # Errors
     /// As [`parse`](Self::parse), and a file that is unreadable or over
-    /// [`MAX_FILE_BYTES`](crate::MAX_FILE_BYTES).
+    /// [`MAX_FILE_BYTES`].
     pub fn load(path: impl AsRef<Path>) -> Result<Self, JobError> {
         let path = path.as_ref();
-        let job = Self::from_text(&path.to_string_lossy(), io::read_file(path))?;
+        let job = Self::from_text(&path.to_string_lossy(), file::load_text(path, MAX_FILE_BYTES))?;
         Ok(Self { folder: path.parent().unwrap_or(path).to_owned(), ..job })
     }
 
@@ -93,12 +100,15 @@ impl Job {
     /// # Errors
     /// As [`load`](Self::load).
     pub fn read(name: &str, reader: impl Read) -> Result<Self, JobError> {
-        Self::from_text(name, io::read_text(reader))
+        Self::from_text(name, file::read_text(reader, MAX_FILE_BYTES))
     }
 
-    fn from_text(name: &str, text: std::io::Result<String>) -> Result<Self, JobError> {
-        let text = text.map_err(|error| {
-            JobError::new(format!("cannot read {}: {}", quoted(name), advised(&error)))
+    fn from_text(name: &str, text: io::Result<String>) -> Result<Self, JobError> {
+        let text = text.map_err(|error| match error.kind() {
+            ErrorKind::FileTooLarge => {
+                unreadable(quoted(name), &error).with_fix(SHORTEN_THE_PLACEMENT)
+            }
+            _ => unreadable(quoted(name), &error),
         })?;
         let source = Source::new(name, text);
         Ok(Self { file: source.parse()?, source: Some(source), ..Self::default() })
@@ -130,27 +140,24 @@ impl Job {
         self.file.fingerprint.is_some()
     }
 
-    /// Sets one key from text, as the command's flag of that name does.
+    /// Sets one key from text, such as `"128k"` for `seq_len`. A list has commas between its entries,
+    /// and a path starts from the working folder.
     ///
     /// # Errors
-    /// A key that no flag sets, a bad value, or a change to the layout of a saved plan.
+    /// A key that is unknown or only for files, a bad value, or a change to the layout of a saved plan.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), JobError> {
         if self.is_saved_plan() && overrides::sets_the_layout(key) {
-            return Err(JobError::new(format!(
-                "`{key}` cannot change a saved plan; delete its fingerprint to use it as a job file"
-            )));
+            let cause = message!("{} cannot change a saved plan", util::key(key.to_owned()));
+            let fix = "delete its fingerprint to use it as a job file";
+            return Err(Diagnostic::new(cause).with_fix(fix).into());
         }
-        overrides::set(&mut self.file, key, value).map_err(JobError::new)?;
-        // Either one states the batch, so it replaces the other in the file.
-        let from_file = |key| !self.overridden.iter().any(|set| set == key);
-        match (key, &mut self.file.training) {
-            ("global_batch", Some(training)) if from_file("grad_accum") => {
-                training.grad_accum = None
-            }
-            ("grad_accum", Some(training)) if from_file("global_batch") => {
-                training.global_batch = None
-            }
-            _ => {}
+        overrides::set(&mut self.file, key, value)?;
+        // Either one states the batch, so it replaces the other if that came from the file.
+        let keeps_grad_accum = key != "global_batch" || self.is_overridden("grad_accum");
+        let keeps_global_batch = key != "grad_accum" || self.is_overridden("global_batch");
+        if let Some(training) = &mut self.file.training {
+            training.grad_accum.take_if(|_| !keeps_grad_accum);
+            training.global_batch.take_if(|_| !keeps_global_batch);
         }
         self.topology.take();
         self.overridden.push(key.to_owned());
@@ -167,11 +174,8 @@ impl Job {
     /// # Errors
     /// Keys that exclude each other, or a topology that is unreadable or has other devices.
     pub fn cluster(&self) -> Result<ClusterBuilder, JobError> {
-        self.file
-            .cluster
-            .builder()
-            .and_then(|builder| self.described(builder))
-            .map_err(|problem| self.blame(problem))
+        let builder = self.file.cluster.builder().and_then(|builder| self.with_topology(builder));
+        builder.map_err(|error| self.locate(error))
     }
 
     /// What `[mesh]` asks for. With `shard = "auto"`, the size is chosen for the file's own cluster.
@@ -182,7 +186,7 @@ impl Job {
         if self.is_shard_auto() {
             return self.request_on(&self.own_cluster()?);
         }
-        self.file.mesh.request().map_err(|problem| self.blame(problem))
+        self.file.mesh.request().map_err(|error| self.locate(error))
     }
 
     /// What `[mesh]` asks for on `cluster`, which decides the size for `shard = "auto"`.
@@ -190,15 +194,15 @@ impl Job {
     /// # Errors
     /// As [`request`](Self::request), and for `"auto"` as [`estimate`](Self::estimate).
     pub fn request_on(&self, cluster: &Cluster) -> Result<Request, JobError> {
-        let request = self.file.mesh.request().map_err(|problem| self.blame(problem))?;
+        let request = self.file.mesh.request().map_err(|error| self.locate(error))?;
         if self.is_shard_auto() {
-            return self.with_best_shard(request, cluster).map_err(|problem| self.blame(problem));
+            return self.with_best_shard(request, cluster).map_err(|error| self.locate(error));
         }
         Ok(request)
     }
 
     fn own_cluster(&self) -> Result<Cluster, JobError> {
-        self.cluster()?.build().map_err(|error| self.blame(error.into()))
+        self.cluster()?.build().map_err(|error| self.locate(error))
     }
 
     /// The rules of `[sharding]`, or without that table those of the plan's strategy, if it has one.
@@ -209,12 +213,11 @@ impl Job {
         let Some(table) = &self.file.sharding else {
             return Ok(plan.strategy().map(Rules::for_strategy).unwrap_or_default());
         };
-        let rules = table
-            .rules
-            .iter()
-            .fold(Rules::new(), |rules, rule| rules.rule(&rule.logical, &rule.axes));
-        AxisMap::new(plan.mesh(), &rules)
-            .map_err(|error| self.blame(Problem::at("rules", error.to_string())))?;
+        let mut rules = Rules::new();
+        for rule in &table.rules {
+            rules = rules.rule(&rule.logical, &rule.axes);
+        }
+        AxisMap::new(plan.mesh(), &rules).map_err(|error| self.locate(error))?;
         Ok(rules)
     }
 
@@ -231,15 +234,7 @@ impl Job {
     /// # Errors
     /// As [`plan`](Self::plan), and when the launch contradicts the file.
     pub fn plan_under(&self, launch: &Launch) -> Result<Plan, JobError> {
-        let cluster = launch.cluster(self.cluster()?).map_err(|error| {
-            let keys = match &error {
-                LaunchError::Mesh(error) => error.keys(),
-                LaunchError::StatedOtherwise { key, .. } => vec![*key],
-                LaunchError::WrongHosts { .. } => vec!["hosts", "node_of_rank"],
-                _ => Vec::new(),
-            };
-            self.blame(Problem { keys, message: error.to_string() })
-        })?;
+        let cluster = launch.cluster(self.cluster()?).map_err(|error| self.locate(error))?;
         self.plan_on(&cluster)
     }
 
@@ -249,39 +244,43 @@ impl Job {
     /// # Errors
     /// As [`plan`](Self::plan). A saved plan is refused where its groups would differ.
     pub fn plan_on(&self, cluster: &Cluster) -> Result<Plan, JobError> {
-        let cluster = &self.with_islands(cluster).map_err(|problem| self.blame(problem))?;
+        let cluster = &self.with_islands(cluster).map_err(|error| self.locate(error))?;
         let plan =
-            self.request_on(cluster)?.resolve(cluster).map_err(|error| self.blame(error.into()))?;
+            self.request_on(cluster)?.resolve(cluster).map_err(|error| self.locate(error))?;
         let actual = plan.fingerprint().to_string();
-        match self.file.fingerprint.as_ref().filter(|saved| **saved != actual) {
-            None => Ok(plan),
-            Some(saved) => Err(self.blame(Problem::at(
-                "fingerprint",
-                format!(
-                    "the plan was saved with fingerprint {}, but now gives {actual}: the file was edited or the ranks \
-                     are placed otherwise; plan again, or delete the fingerprint to use it as a job file",
-                    quoted(saved)
-                ),
-            ))),
-        }
+        let Some(saved) = self.file.fingerprint.as_ref().filter(|saved| **saved != actual) else {
+            return Ok(plan);
+        };
+        let cause = format!(
+            "the plan was saved with fingerprint {}, but now gives {actual}: the file was edited or \
+             the ranks are placed otherwise",
+            quoted(saved)
+        );
+        let fix = "plan again, or delete the fingerprint to use it as a job file";
+        Err(self.locate(Diagnostic::new(cause).with_fix(fix).about("fingerprint")))
     }
 
     /// The keys that meshplan reads, as the text of a file.
     ///
     /// # Errors
-    /// Text over [`MAX_FILE_BYTES`](crate::MAX_FILE_BYTES) or with too many entries, which could
+    /// Text over [`MAX_FILE_BYTES`] or with too many entries, which could
     /// not be read back.
     pub fn to_text(&self, syntax: Syntax) -> Result<String, JobError> {
-        let failed =
-            |error: &dyn std::fmt::Display| JobError::new(format!("cannot save the plan: {error}"));
+        let failed = |cause: &dyn std::fmt::Display| {
+            Diagnostic::new(format!("cannot save the plan: {cause}"))
+        };
         let text = match syntax {
             Syntax::Toml => toml::to_string(&self.file).map_err(|error| failed(&error))?,
             Syntax::Json => {
                 serde_json::to_string_pretty(&self.file).map_err(|error| failed(&error))? + "\n"
             }
         };
-        io::check_size(text.len() as u64).map_err(|error| failed(&advised(&error)))?;
-        bounds::check(&text, syntax).map_err(|excess| failed(&excess.message))?;
+        file::check_size(text.len() as u64, MAX_FILE_BYTES)
+            .map_err(|error| failed(&error).with_fix(SHORTEN_THE_PLACEMENT))?;
+        if let Err(limits::Excess { diagnostic, .. }) = limits::check(&text, syntax) {
+            let cause = message!("cannot save the plan: {}", diagnostic.cause());
+            return Err(diagnostic.with_cause(cause).into());
+        }
         Ok(text)
     }
 
@@ -294,58 +293,44 @@ impl Job {
         let path = path.as_ref();
         let json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
         let mut moved = self.rewritten(self.file.clone());
-        if !io::is_in(path, &self.folder) {
-            for named in moved.file.paths() {
+        if !file::is_same(file::parent_folder(path), &Path::new(".").join(&self.folder)) {
+            for (_, named) in moved.file.paths() {
                 let joined = self.folder.join(&named);
                 *named = std::path::absolute(&joined).unwrap_or(joined);
             }
         }
         let text = moved.to_text(if json { Syntax::Json } else { Syntax::Toml })?;
-        io::write_atomically(path, text.as_bytes()).map_err(|error| {
-            JobError::new(format!("cannot write {}: {error}", quoted(&path.to_string_lossy())))
+        file::write_atomically(path, text.as_bytes()).map_err(|error| {
+            Diagnostic::new(format!("cannot write {}: {error}", quoted(&path.to_string_lossy())))
+                .into()
         })
     }
 
-    /// Points at the line of the likeliest key, unless that key was overridden.
-    fn blame(&self, problem: Problem) -> JobError {
-        let from_source =
-            problem.keys.iter().take_while(|key| !self.overridden.iter().any(|set| set == *key));
-        let location = self
-            .source
-            .as_ref()
-            .and_then(|source| from_source.filter_map(|key| source.find(key)).next());
-        JobError::new(problem.message).at(location)
+    fn is_overridden(&self, key: &str) -> bool {
+        self.overridden.iter().any(|set| set == key)
     }
-}
 
-/// Only a placement makes a job file large.
-fn advised(error: &std::io::Error) -> String {
-    if error.kind() != std::io::ErrorKind::FileTooLarge {
-        return error.to_string();
-    }
-    format!("{error}; give the placement as counts or as a host list such as \"n[1-64]*8\"")
-}
-
-/// A refusal, and the keys that it is about.
-struct Problem {
-    keys: Vec<&'static str>,
-    message: String,
-}
-
-impl Problem {
-    fn at(key: &'static str, message: impl Into<String>) -> Self {
-        Self { keys: vec![key], message: message.into() }
-    }
-}
-
-impl From<CostError> for Problem {
-    fn from(error: CostError) -> Self {
-        Self { keys: error.keys(), message: error.to_string() }
-    }
-}
-
-impl From<MeshError> for Problem {
-    fn from(error: MeshError) -> Self {
-        Self { keys: error.keys(), message: error.to_string() }
+    /// Gives `error` the line of the likeliest key at fault, unless [`set`](Self::set) overrode that.
+    fn locate(&self, error: impl Into<Diagnostic>) -> JobError {
+        let diagnostic = error.into();
+        let settings = diagnostic.settings();
+        let mut suspects: Vec<&str> = Vec::new();
+        for key in settings.iter().copied().map(Setting::key) {
+            suspects.push(key);
+            match key {
+                "order" => suspects.push("megatron_order"),
+                "hosts" => suspects.push("node_of_rank"),
+                _ => {}
+            }
+        }
+        // If the file lacks those keys, point at what a default came from, or where to add them.
+        match suspects.first().and_then(|key| keys::table_of(key)) {
+            Some("mesh") => suspects.extend(["world", "nodes"]),
+            Some(table) => suspects.push(table),
+            None => {}
+        }
+        let from_file = suspects.into_iter().take_while(|key| !self.is_overridden(key));
+        let location = self.source.as_ref().and_then(|source| source.locate(from_file));
+        JobError::at(diagnostic, location)
     }
 }

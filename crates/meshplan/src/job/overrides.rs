@@ -1,166 +1,135 @@
-//! Keys set from text, as flags set them.
+//! Sets a key from text, for [`Job::set`](super::Job::set).
 
-use mesh::text::{axis_sizes, count, quoted};
+use std::{path::PathBuf, str::FromStr};
+
+use mesh::{Diagnostic, MAX_RANKS};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
+use util::{key, message, parse};
 
 use super::{
-    schema::{AxisEntry, JobFile},
-    source::{printable, unknown_key},
-    values::{Count, Hosts, ShardSize},
+    keys,
+    tables::{AxisEntry, JobFile},
+    values::{Count, Hosts, Unchecked, bad_value},
 };
 
-const CLUSTER_KEYS: [&str; 6] =
-    ["world", "nodes", "ranks_per_node", "devices_per_node", "hosts", "nodes_per_domain"];
-const MESH_KEYS: [&str; 11] = [
-    "strategy",
-    "pp",
-    "replicate",
-    "shard",
-    "cp",
-    "tp",
-    "ep",
-    "order",
-    "megatron_order",
-    "axes",
-    "communicators",
+/// The keys whose values have no form as one line of text, or that only a saved plan should have.
+const FILE_ONLY: [&str; 9] = [
+    "node_of_rank",
+    "domain_of_node",
+    "island_of_device",
+    "assumed_devices_per_node",
+    "assumed_placement",
+    "ranks",
+    "views",
+    "dedicated",
+    "rules",
 ];
-
-const HARDWARE_KEYS: [&str; 8] = [
-    "gpu",
-    "gpu_memory",
-    "gpu_memory_gb_s",
-    "gpu_tflops",
-    "link_gb_s",
-    "network_gbps",
-    "topology",
-    "measured",
-];
-const MODEL_KEYS: [&str; 14] = [
-    "preset",
-    "config",
-    "params",
-    "layers",
-    "hidden",
-    "ffn",
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "vocab",
-    "gated_mlp",
-    "tied_embeddings",
-    "experts",
-    "top_k",
-];
-const TRAINING_KEYS: [&str; 16] = [
-    "seq_len",
-    "micro_batch",
-    "grad_accum",
-    "global_batch",
-    "precision",
-    "reduce_precision",
-    "recompute",
-    "compile",
-    "fused_loss",
-    "optimizer",
-    "trainable",
-    "schedule",
-    "virtual_stages",
-    "reshard_after_forward",
-    "grad_sync",
-    "overlap_tp",
-];
-const TABLES: [(&str, &[&str]); 5] = [
-    ("cluster", &CLUSTER_KEYS),
-    ("mesh", &MESH_KEYS),
-    ("cluster", &HARDWARE_KEYS),
-    ("model", &MODEL_KEYS),
-    ("training", &TRAINING_KEYS),
-];
-
-pub(super) fn table_of(key: &str) -> Option<&'static str> {
-    TABLES.iter().find(|(_, keys)| keys.contains(&key)).map(|&(table, _)| table)
-}
 
 /// Whether the groups can depend on `key`.
 pub(super) fn sets_the_layout(key: &str) -> bool {
-    key == "topology" || CLUSTER_KEYS.contains(&key) || MESH_KEYS.contains(&key)
+    let placement = [
+        "world",
+        "nodes",
+        "ranks_per_node",
+        "devices_per_node",
+        "hosts",
+        "nodes_per_domain",
+        "topology",
+    ];
+    placement.contains(&key) || keys::table_of(key) == Some("mesh")
 }
 
-/// Sets a key through its table's own reader, so that it is checked as in a file.
-fn patch<T: Serialize + DeserializeOwned>(
-    table: &mut T,
-    key: &str,
-    text: &str,
-) -> Result<(), String> {
-    let with = |value: Value| {
-        let mut fields = serde_json::to_value(&*table)?;
-        fields[key] = value;
-        serde_json::from_value(fields)
+pub(super) fn set(file: &mut JobFile, name: &str, text: &str) -> Result<(), Diagnostic> {
+    let Some((table, name)) = keys::all().find(|&(_, known)| known == name) else {
+        let settable = keys::all().map(|(_, key)| key).filter(|key| !FILE_ONLY.contains(key));
+        return Err(keys::unknown(name, &[], &settable.collect::<Vec<_>>()));
     };
-    let number = text.trim().parse::<f64>().ok().filter(|number| number.is_finite());
-    let typed = number.map(Value::from).or(text.parse::<bool>().ok().map(Value::from));
-    let patched = match typed {
-        Some(value) => with(value).or_else(|error| with(text.into()).map_err(|_| error)),
-        None => with(text.into()),
-    };
-    *table = patched.map_err(|error| format!("`{key}`: {}", printable(&error.to_string(), 200)))?;
+    if FILE_ONLY.contains(&name) {
+        return Err(Diagnostic::new(message!("{} can be set only in a job file", key(name))));
+    }
+    let JobFile { cluster, mesh, model, training, .. } = file;
+    let names = || parse::list(text).map(str::to_owned).collect();
+    match name {
+        // `[cluster]` and `[mesh]` can hold millions of ranks, which `patch` would copy.
+        "world" => cluster.world = parsed(name, text)?,
+        "nodes" => cluster.nodes = parsed(name, text)?,
+        "ranks_per_node" => cluster.ranks_per_node = parsed(name, text)?,
+        "devices_per_node" => cluster.devices_per_node = parsed(name, text)?,
+        "strategy" => mesh.strategy = Some(Unchecked::new(text)),
+        "pp" => mesh.pp = parsed(name, text)?,
+        "replicate" => mesh.replicate = parsed(name, text)?,
+        "shard" => mesh.shard = parsed(name, text)?,
+        "cp" => mesh.cp = parsed(name, text)?,
+        "tp" => mesh.tp = parsed(name, text)?,
+        "ep" => mesh.ep = parsed(name, text)?,
+
+        // Each of these replaces the other way to state the same thing.
+        "nodes_per_domain" => {
+            cluster.nodes_per_domain = parsed(name, text)?;
+            cluster.domain_of_node = None;
+        }
+        "hosts" => {
+            cluster.hosts = Some(Hosts::folded(text)?);
+            cluster.node_of_rank = None;
+        }
+        "order" => {
+            mesh.order = Some(names());
+            mesh.megatron_order = None;
+        }
+        "megatron_order" => {
+            mesh.megatron_order = Some(text.to_owned());
+            mesh.order = None;
+        }
+        "config" => model.insert(Default::default()).config = Some(absolute(name, text)?),
+        "preset" | "params" => patch(model.insert(Default::default()), name, text)?,
+
+        "axes" => mesh.axes = Some(axes(text)?),
+        "communicators" => mesh.communicators = Some(names()),
+        "topology" => cluster.topology = Some(absolute(name, text)?),
+        "measured" => cluster.measured.get_or_insert_default().0.push(absolute(name, text)?),
+        _ => match table {
+            "cluster" => patch(cluster, name, text)?,
+            "mesh" => patch(mesh, name, text)?,
+            "model" => patch(model.get_or_insert_default(), name, text)?,
+            _ => patch(training.get_or_insert_default(), name, text)?,
+        },
+    }
     Ok(())
 }
 
-pub(super) fn set(file: &mut JobFile, key: &str, value: &str) -> Result<(), String> {
-    let JobFile { cluster, mesh, model, training, .. } = file;
-    // Unlike a path in a file, this one starts from the working folder.
-    let path = || {
-        std::path::absolute(value).map_err(|error| format!("`{key}` is {}: {error}", quoted(value)))
+fn parsed<T: FromStr<Err = String>>(
+    name: &'static str,
+    text: &str,
+) -> Result<Option<T>, Diagnostic> {
+    text.parse().map(Some).map_err(|fix| bad_value(name, text, fix))
+}
+
+/// Unlike a path in a file, this one starts from the working folder.
+fn absolute(name: &'static str, text: &str) -> Result<PathBuf, Diagnostic> {
+    std::path::absolute(text).map_err(|_| bad_value(name, text, "give the path of a file"))
+}
+
+fn axes(text: &str) -> Result<Vec<AxisEntry>, Diagnostic> {
+    let axes = parse::axis_sizes(text, MAX_RANKS).map_err(|fix| bad_value("axes", text, fix))?;
+    Ok(axes.into_iter().map(|(name, size)| AxisEntry { name, size: size.map(Count) }).collect())
+}
+
+/// Sets a key through its table's own reader, so that a new key needs no code here.
+fn patch<T: Serialize + DeserializeOwned>(
+    table: &mut T,
+    name: &'static str,
+    text: &str,
+) -> Result<(), Diagnostic> {
+    // A number or boolean is kept as one, so that it is saved without quotes.
+    let value = match text.parse::<Value>() {
+        Ok(value @ (Value::Number(_) | Value::Bool(_))) => value,
+        _ => text.into(),
     };
-    let size = || count(&format!("`{key}`"), value).map(|count| Some(Count(count)));
-    let names = || value.split(',').map(|name| name.trim().to_owned());
-    match key {
-        "world" => cluster.world = size()?,
-        "nodes" => cluster.nodes = size()?,
-        "ranks_per_node" => cluster.ranks_per_node = size()?,
-        "devices_per_node" => cluster.devices_per_node = size()?,
-        "nodes_per_domain" => (cluster.nodes_per_domain, cluster.domain_of_node) = (size()?, None),
-        "hosts" => {
-            cluster.hosts = Some(Hosts::folded(value).map_err(|error| error.to_string())?);
-            cluster.node_of_rank = None;
-        }
-        "strategy" => mesh.strategy = Some(value.to_owned()),
-        "pp" => mesh.pp = size()?,
-        "replicate" => mesh.replicate = size()?,
-        "shard" => mesh.shard = Some(ShardSize::parse(value)?),
-        "cp" => mesh.cp = size()?,
-        "tp" => mesh.tp = size()?,
-        "ep" => mesh.ep = size()?,
-        "order" => (mesh.order, mesh.megatron_order) = (Some(names().collect()), None),
-        "megatron_order" => (mesh.order, mesh.megatron_order) = (None, Some(value.to_owned())),
-        "axes" => {
-            mesh.axes = Some(
-                axis_sizes(value)?
-                    .into_iter()
-                    .map(|(name, size)| AxisEntry { name, size: size.map(Count) })
-                    .collect(),
-            )
-        }
-        "communicators" => mesh.communicators = Some(names().collect()),
-        "topology" => cluster.topology = Some(path()?),
-        "measured" => cluster.measured.get_or_insert_default().0.push(path()?),
-        "config" => model.insert(Default::default()).config = Some(path()?),
-        "preset" | "params" => patch(model.insert(Default::default()), key, value)?,
-        _ if HARDWARE_KEYS.contains(&key) => patch(cluster, key, value)?,
-        _ if MODEL_KEYS.contains(&key) => patch(model.get_or_insert_default(), key, value)?,
-        _ if TRAINING_KEYS.contains(&key) => patch(training.get_or_insert_default(), key, value)?,
-        "node_of_rank" | "domain_of_node" | "island_of_device" | "ranks" | "views"
-        | "dedicated" | "rules" => {
-            return Err(format!("`{key}` can be set only in a job file"));
-        }
-        _ => {
-            return Err(unknown_key(
-                key,
-                TABLES.iter().flat_map(|table| table.1).copied().collect(),
-            ));
-        }
-    }
+    let patched = serde_json::to_value(&*table).and_then(|mut fields| {
+        fields[name] = value;
+        serde_json::from_value(fields)
+    });
+    *table = patched.map_err(|fix| bad_value(name, text, fix))?;
     Ok(())
 }

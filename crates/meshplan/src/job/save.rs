@@ -3,8 +3,8 @@
 use mesh::{Axis, Cluster, Plan, Rank, Request, Strategy};
 
 use super::{
-    schema::{AxisEntry, ClusterTable, DedicatedEntry, JobFile, MeshTable, ViewEntry},
-    values::{Count, Hosts, Id, ShardSize},
+    tables::{AxisEntry, ClusterTable, DedicatedEntry, JobFile, MeshTable, ViewEntry},
+    values::{Count, Hosts, Id, ShardSize, Switch, Unchecked},
 };
 
 pub(super) fn pinned(plan: &Plan) -> JobFile {
@@ -23,7 +23,7 @@ pub(super) fn cluster_table(cluster: &Cluster) -> ClusterTable {
         island_of_device: cluster
             .island_of_device()
             .map(|ids| ids.iter().copied().map(Id).collect()),
-        assumed_placement: cluster.placement_assumed().then_some(true),
+        assumed_placement: cluster.placement_assumed().then_some(Switch(true)),
         ..ClusterTable::default()
     };
     if table.nodes_per_domain.is_none() {
@@ -49,26 +49,31 @@ pub(super) fn cluster_table(cluster: &Cluster) -> ClusterTable {
 
 /// Folds repeats as `name*8`, unless a name would read as part of that notation.
 fn hosts(names: &[&str]) -> Hosts {
-    let plain = |name: &&str| !name.contains(|c: char| c.is_whitespace() || ",[]*:=/".contains(c));
+    let is_plain =
+        |name: &&str| !name.contains(|c: char| c.is_whitespace() || ",[]*:=/".contains(c));
     let fold = |run: &[&str]| match run.len() {
         1 => run[0].to_owned(),
         repeats => format!("{}*{repeats}", run[0]),
     };
     let folded = || names.chunk_by(|a, b| a == b).map(fold).collect::<Vec<_>>().join(",");
-    let folded = names.iter().all(plain).then(folded).and_then(|text| Hosts::folded(&text).ok());
+    let folded = names.iter().all(is_plain).then(folded).and_then(|text| Hosts::folded(&text).ok());
     folded.unwrap_or_else(|| Hosts::Names(names.iter().map(|&name| name.to_owned()).collect()))
 }
 
-fn listed<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
+fn non_empty<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
     Some(items.collect::<Vec<T>>()).filter(|items| !items.is_empty())
 }
 
+/// States the strategy and every degree of `plan` in `table`.
 pub(super) fn pin_degrees(table: &mut MeshTable, strategy: Strategy, plan: &Plan) {
     let size = |name| plan.axis(name).ok().map(|axis| Count(axis.size()));
-    table.strategy = Some(strategy.name().to_owned());
-    table.shard = size("dp_shard").map(ShardSize::Ranks);
-    [table.pp, table.replicate, table.cp, table.tp, table.ep] =
-        ["pp", "dp_replicate", "cp", "tp", "ep"].map(size);
+    table.strategy = Some(Unchecked::new(strategy));
+    table.pp = size("pp");
+    table.replicate = size("dp_replicate");
+    table.shard = Some(ShardSize(size("dp_shard")));
+    table.cp = size("cp");
+    table.tp = size("tp");
+    table.ep = size("ep");
 }
 
 fn mesh_table(plan: &Plan) -> MeshTable {
@@ -77,12 +82,12 @@ fn mesh_table(plan: &Plan) -> MeshTable {
     let shared = plan.communicators().iter().filter(|planned| planned.label().is_none());
     let for_views = shared.map(|planned| planned.axis()).filter(|axis| plan.views().contains(axis));
     let mut table = MeshTable {
-        views: listed(
+        views: non_empty(
             plan.added_views()
                 .map(|(name, axes)| ViewEntry { name: name.to_owned(), axes: axes.to_vec() }),
         ),
-        communicators: listed(for_views.map(name)),
-        dedicated: listed(plan.dedicated().map(|(label, axis)| DedicatedEntry {
+        communicators: non_empty(for_views.map(name)),
+        dedicated: non_empty(plan.dedicated().map(|(label, axis)| DedicatedEntry {
             label: label.to_owned(),
             axis: axis.to_owned(),
         })),
@@ -98,6 +103,7 @@ fn mesh_table(plan: &Plan) -> MeshTable {
             .map(|axis| AxisEntry { name: name(axis), size: Some(Count(axis.size())) })
             .collect(),
     );
+    // The ranks are listed only if the axes alone would be filled in another order.
     let node_by_node = Request::from_axes(axes.iter().map(|axis| (axis.name(), Some(axis.size()))));
     if !node_by_node.resolve(plan.cluster()).is_ok_and(|filled| filled.mesh() == plan.mesh()) {
         table.ranks = Some(plan.mesh().ranks().map(|rank| Id(rank.0)).collect());

@@ -1,17 +1,13 @@
 //! The text of a job file: parsing it, and pointing into it.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::sync::Arc;
 
-use mesh::text::{garbles, quoted, saving_fault, suggest};
-use serde::{Deserialize, de::DeserializeSeed};
+use mesh::Diagnostic;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_path_to_error::{Path, Segment};
+use util::text::{excerpt, quoted};
 
-use super::{
-    JobError, bounds,
-    error::Location,
-    locate::{FOUND, FailAt},
-    schema::JobFile,
-    values::Version,
-};
+use super::{JobError, error::Location, keys, limits, locate, tables::JobFile, values::Version};
 
 /// The two ways to write a job file or saved plan. Their keys are the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,187 +19,166 @@ pub enum Syntax {
     Json,
 }
 
-const BACKSLASH: &str =
-    "between double quotes a backslash starts an escape; write a path with / or with \\\\";
-
+/// A file's name and text, with LF for every line end.
 #[derive(Clone, Debug)]
 pub(super) struct Source {
     name: String,
     text: Arc<String>,
 }
 
-/// What a parser said, and where.
-struct Failure {
+/// An error of the parser.
+struct ParseError {
+    /// The parser's own words, which are only ever shown.
     message: String,
-    /// The dotted path of the key being read, or empty.
-    path: String,
-    line: usize,
-    /// Whether the text is no TOML or JSON at all, whatever its keys.
-    is_syntax: bool,
+    /// The byte of the text at which it stopped.
+    offset: usize,
+    /// The key that was being read, or `None` if the text is no TOML or JSON at all.
+    path: Option<Path>,
 }
 
 /// Reads the version alone, since a newer format may have keys that this one refuses.
 #[derive(Deserialize)]
-struct Versioned {
-    #[expect(dead_code, reason = "reading it is the check")]
-    format: Version,
+struct VersionOnly {
+    format: Option<Version>,
 }
 
 impl Source {
-    pub fn new(name: &str, mut text: String) -> Self {
-        text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
-        if text.contains('\r') {
-            text = text.replace("\r\n", "\n");
-            text = text.replace('\r', "\n");
-        }
-        Self { name: name.to_owned(), text: text.into() }
+    pub fn new(name: &str, text: String) -> Self {
+        Self { name: excerpt(name, 400), text: text.into() }
     }
 
     pub fn parse(&self) -> Result<JobFile, JobError> {
-        bounds::check(&self.text, self.syntax())
-            .map_err(|excess| JobError::new(excess.message).at(Some(self.location(excess.line))))?;
-        let mut file = self.deserialize(PhantomData::<JobFile>).map_err(|failure| {
-            let version = self.deserialize(PhantomData::<Versioned>).err();
-            let failure = version.filter(|version| version.path == "format").unwrap_or(failure);
-            JobError::new(printable(&self.explain(&failure), 600))
-                .at(Some(self.location(failure.line)))
-        })?;
+        if let Err(excess) = limits::check(&self.text, self.syntax()) {
+            return Err(self.error_at(excess.offset, excess.diagnostic));
+        }
+        let mut file: JobFile = self.deserialize().map_err(|error| self.explain(&error))?;
         // "C:\temp\new" parses, but to a tab and a line end.
-        if let Some(path) = file.paths().find(|it| it.to_string_lossy().contains(char::is_control))
-        {
-            let path = quoted(&path.to_string_lossy());
-            return Err(JobError::new(format!(
-                "{}: the path {path} has a control character: {BACKSLASH}",
-                printable(&self.name, 400)
-            )));
+        for (key, path) in file.paths() {
+            let path = path.to_string_lossy();
+            if path.contains(char::is_control) {
+                let cause = format!("the path {} has a control character", quoted(&path));
+                let fix = "between double quotes a backslash starts an escape, so write a path \
+                           with / or with \\\\";
+                let diagnostic = Diagnostic::new(cause).with_fix(fix).about(key);
+                return Err(JobError::at(diagnostic, self.locate([key])));
+            }
         }
         Ok(file)
     }
 
-    /// The line of `key`, in whichever table holds it.
-    pub fn find(&self, key: &str) -> Option<Location> {
-        let failure = self.deserialize(FailAt::new(key)).err()?;
-        failure.message.contains(FOUND).then(|| self.location(failure.line))
+    /// The line of the first of `keys` that the file has.
+    pub fn locate<'a>(&self, keys: impl IntoIterator<Item = &'a str>) -> Option<Location> {
+        let offsets = locate::key_offsets(&self.text, self.syntax());
+        keys.into_iter().find_map(|key| offsets.get(key)).map(|&offset| self.location(offset))
     }
 
     fn syntax(&self) -> Syntax {
         if self.text.trim_start().starts_with('{') { Syntax::Json } else { Syntax::Toml }
     }
 
-    fn deserialize<'a, S: DeserializeSeed<'a>>(&'a self, seed: S) -> Result<S::Value, Failure> {
-        let mut track = serde_path_to_error::Track::new();
-        let mut is_syntax = true;
-        let outcome = match self.syntax() {
-            Syntax::Toml => toml::Deserializer::parse(&self.text)
-                .and_then(|toml| {
-                    is_syntax = false;
-                    seed.deserialize(serde_path_to_error::Deserializer::new(toml, &mut track))
-                })
-                .map_err(|error| {
-                    let before = self.text.bytes().take(error.span().map_or(0, |span| span.start));
-                    (error.message().to_owned(), 1 + before.filter(|&byte| byte == b'\n').count())
-                }),
+    fn deserialize<T: DeserializeOwned>(&self) -> Result<T, ParseError> {
+        match self.syntax() {
+            Syntax::Toml => {
+                let failed = |error: &toml::de::Error, path: Option<&Path>| ParseError {
+                    message: error.message().to_owned(),
+                    offset: error.span().map_or(0, |span| span.start),
+                    path: path.cloned(),
+                };
+                let toml = toml::Deserializer::parse(&self.text).map_err(|e| failed(&e, None))?;
+                serde_path_to_error::deserialize(toml)
+                    .map_err(|error| failed(error.inner(), Some(error.path())))
+            }
             Syntax::Json => {
+                let failed = |error: &serde_json::Error, path: Option<&Path>| ParseError {
+                    message: error.to_string(),
+                    offset: self.offset_of(error.line(), error.column()),
+                    path: path.filter(|_| error.is_data()).cloned(),
+                };
                 let mut json = serde_json::Deserializer::from_str(&self.text);
-                seed.deserialize(serde_path_to_error::Deserializer::new(&mut json, &mut track))
-                    .and_then(|value| json.end().map(|()| value))
-                    .map_err(|error| {
-                        is_syntax = !error.is_data();
-                        let message = error.to_string();
-                        let words =
-                            message.rsplit_once(" at line ").map_or(&*message, |split| split.0);
-                        (words.to_owned(), error.line())
-                    })
+                let value = serde_path_to_error::deserialize(&mut json)
+                    .map_err(|error| failed(error.inner(), Some(error.path())))?;
+                json.end().map_err(|error| failed(&error, None))?;
+                Ok(value)
             }
+        }
+    }
+
+    /// Reports a parser's error, or the version if that is newer or missing.
+    fn explain(&self, error: &ParseError) -> JobError {
+        let Some(path) = &error.path else { return self.syntax_error(error) };
+        match self.deserialize::<VersionOnly>() {
+            Ok(VersionOnly { format: None }) if path.iter().next().is_none() => {
+                self.missing_version()
+            }
+            Err(ParseError { message, offset, path: Some(path) }) => {
+                self.error_at(offset, bad_key(&path, &message))
+            }
+            _ => self.error_at(error.offset, bad_key(path, &error.message)),
+        }
+    }
+
+    fn syntax_error(&self, error: &ParseError) -> JobError {
+        let syntax = if self.syntax() == Syntax::Json { "JSON" } else { "TOML" };
+        // Quoting shows the invisible characters that pasting can leave, such as a no-break space.
+        let rest = &self.text[self.text.floor_char_boundary(error.offset)..];
+        let found: String = rest.chars().take_while(|&c| c != '\n').take(20).collect();
+        let place =
+            if found.is_empty() { "the end of the line".to_owned() } else { quoted(&found) };
+        let cause =
+            format!("this is not valid {syntax} at {place}: {}", excerpt(&error.message, 300));
+        self.error_at(error.offset, Diagnostic::new(cause))
+    }
+
+    fn missing_version(&self) -> JobError {
+        let is_empty = self.text.trim().is_empty();
+        let cause = if is_empty { "the file is empty" } else { "the format version is missing" };
+        let fix = match self.syntax() {
+            Syntax::Toml => "start the file with format = 1",
+            Syntax::Json => "add \"format\": 1",
         };
-        outcome.map_err(|(message, line)| {
-            let path = track.path().to_string().trim_end_matches(['.', '?']).to_owned();
-            Failure { message, path, line, is_syntax }
-        })
+        self.error_at(0, Diagnostic::new(cause).with_fix(fix).about("format"))
     }
 
-    /// Rewords serde's messages so that each names the key and a fix.
-    fn explain(&self, Failure { message, path, line, is_syntax }: &Failure) -> String {
-        if let Some((key, known)) =
-            message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
-        {
-            return unknown_key(key, known.split('`').skip(1).step_by(2).collect());
-        }
-        if (*is_syntax || self.text.trim().is_empty())
-            && let Some(cause) = self.hidden_cause(*line, message)
-        {
-            return cause;
-        }
-        match (message.as_str(), self.syntax()) {
-            ("missing field `format`", Syntax::Toml) => {
-                "the format version is missing; start the file with format = 1".to_owned()
-            }
-            ("missing field `format`", Syntax::Json) => {
-                "the format version is missing; add \"format\": 1".to_owned()
-            }
-            (_, syntax) if path.is_empty() => {
-                let syntax = if syntax == Syntax::Json { "JSON" } else { "TOML" };
-                format!("this is not valid {syntax}: {message}")
-            }
-            _ => format!("{path}: {message}"),
-        }
+    /// The offset of a line and a byte in it, both counted from 1.
+    fn offset_of(&self, line: usize, column: usize) -> usize {
+        let earlier_lines = self.text.split_inclusive('\n').take(line.saturating_sub(1));
+        earlier_lines.map(str::len).sum::<usize>() + column.saturating_sub(1)
     }
 
-    /// Why `line` may not have parsed, where the parser's `message` would not tell.
-    fn hidden_cause(&self, line: usize, message: &str) -> Option<String> {
-        let text = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default().trim();
-        let is_key = |key: &str| key.chars().all(|c| c.is_ascii_lowercase() || c == '_');
-        saving_fault(&self.text, line).or_else(|| {
-            if text.contains('\\') && ["escape", "unicode"].iter().any(|it| message.contains(it)) {
-                return Some(BACKSLASH.to_owned());
-            }
-            let is_yaml = text == "---" || text.split_once(':').is_some_and(|(key, _)| is_key(key));
-            (is_yaml && self.syntax() == Syntax::Toml)
-                .then(|| "this looks like YAML; write TOML, as `key = value`, or JSON".to_owned())
-        })
+    fn error_at(&self, offset: usize, diagnostic: Diagnostic) -> JobError {
+        JobError::at(diagnostic, Some(self.location(offset)))
     }
 
-    fn location(&self, line: usize) -> Location {
-        let line = line.clamp(1, self.text.lines().count().max(1));
-        let excerpt = printable(self.text.lines().nth(line - 1).unwrap_or("").trim(), 100);
-        Location { file: printable(&self.name, 400), line, excerpt }
+    fn location(&self, offset: usize) -> Location {
+        // An error at the very end belongs to the last line that has text.
+        let offset = self.text.floor_char_boundary(offset.min(self.text.trim_ascii_end().len()));
+        let line = 1 + self.text[..offset].matches('\n').count();
+        let text = self.text.lines().nth(line - 1).unwrap_or_default();
+        Location { file: self.name.clone(), line, excerpt: excerpt(text, 100) }
     }
 }
 
-pub(super) fn unknown_key(key: &str, known: Vec<&str>) -> String {
-    let unmodelled = ["offload", "quantiz", "quantis", "qlora", "nvme", "paged"];
-    if unmodelled.iter().any(|word| key.to_lowercase().contains(word)) {
-        return format!(
-            "{} is not modelled: estimates keep all state on the GPU, unquantised; remove the key",
-            quoted(key)
-        );
+/// The error for the key at `path`, which is unknown or has a value that the parser refused.
+fn bad_key(path: &Path, parser_message: &str) -> Diagnostic {
+    let names: Vec<&str> = path
+        .iter()
+        .filter_map(|segment| match segment {
+            Segment::Map { key } => Some(key.as_str()),
+            _ => None,
+        })
+        .collect();
+    if let Some((name, table)) = names.split_last()
+        && let Some(known) = keys::keys_at(table)
+        && !known.contains(name)
+    {
+        return keys::unknown(name, table, known);
     }
-    let top_level = known.contains(&"format");
-    let table = super::overrides::table_of(key).filter(|_| {
-        top_level
-            || known
-                .iter()
-                .any(|key| super::overrides::table_of(key).is_some_and(|_| *key != "axes"))
-    });
-    let hint = match (key, table) {
-        ("findings", _) if top_level => {
-            "this looks like the report of --format json; write a plan that can be read back with --save".to_owned()
-        }
-        _ if key.starts_with("lora") => "give the share of the weights that train as `trainable`".to_owned(),
-        (_, Some(table)) => format!("it belongs under [{table}]"),
-        _ => suggest(key, known),
-    };
-    format!("unknown key {}; {hint}", quoted(key))
-}
-
-/// Text from a file, safe to print on one line of a terminal.
-pub(super) fn printable(text: &str, most: usize) -> String {
-    let mut shown = String::new();
-    for (count, c) in text.chars().enumerate() {
-        if count == most {
-            return shown + "…";
-        }
-        if garbles(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+    let place =
+        if names.is_empty() { "the job".to_owned() } else { excerpt(&path.to_string(), 200) };
+    let diagnostic =
+        Diagnostic::new(format!("{place} is not valid")).with_fix(excerpt(parser_message, 400));
+    match keys::all().find(|&(table, key)| names.starts_with(&[table, key])) {
+        Some((_, key)) => diagnostic.about(key),
+        None => diagnostic,
     }
-    shown
 }

@@ -3,15 +3,14 @@
 use mesh::{
     Finding,
     Severity::{Note, Warning},
-    text::counted,
 };
+use util::text::{commas, counted, figure, numbered, some_of};
 
 use super::{Case, Findings, finding, warning_if};
 use crate::{
     FileKind, Gpu, PartKind, Topology,
     run::Sign,
     topology::{Basis, Peer},
-    words::{commas, figure, numbered, some_of},
 };
 
 pub(super) fn findings(case: &Case) -> Findings {

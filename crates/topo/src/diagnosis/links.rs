@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesh::Finding;
+use util::text::{figure, some_of};
 
 use super::{Case, Findings, finding, remedies::Change, warning_if};
 use crate::{
     Gpu, PartKind, Topology,
     run::Sign,
     topology::{Peer, Uplink},
-    words::{figure, some_of},
 };
 
 /// A link under this share of what it should carry is slow. Encoding alone costs a few percent.

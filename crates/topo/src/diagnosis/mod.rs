@@ -11,13 +11,14 @@ use std::cmp::Reverse;
 
 use mesh::{Axis, Cluster, Finding, Scope, Severity};
 pub use remedies::Remedy;
+use util::text::{commas, some_of};
 
 use crate::{
     Evidence, Gpu, NcclVersion, Paths, Rings, Settings, Source, TopoError, Topology,
     run::Recorded,
     settings::{NOTED, VISIBLE_DEVICES, modelled},
+    source::excerpt,
     topology::Basis,
-    words::{commas, plain, some_of},
 };
 
 /// What the evidence says about a job.
@@ -263,7 +264,7 @@ impl Case<'_> {
     /// A variable as `NAME=value`, and where it was found.
     fn setting(&self, name: &str) -> Option<(String, &Source)> {
         let seen = self.settings().seen(name)?;
-        Some((format!("{name}={}", plain(&seen.value)), &seen.at))
+        Some((format!("{name}={}", excerpt(&seen.value)), &seen.at))
     }
 
     fn unknowns(&self, (given, nodes_given): (&Settings, Option<u32>)) -> Vec<String> {
@@ -300,14 +301,14 @@ impl Case<'_> {
             });
         let unused = given.vars.keys().filter(|name| modelled().all(|known| known != *name));
         let unused = unused.filter(|name| *name != "CUDA_DEVICE_ORDER").map(|name| {
-            let hint = mesh::text::suggest(name, modelled());
+            let hint = util::text::suggest(name, modelled());
             let hint = hint
                 .split_once('?')
                 .filter(|_| !NOTED.contains(&name.as_str()))
                 .map(|(question, _)| format!("; {question}?"));
             format!(
                 "the effect of {}, which the model does not use{}",
-                plain(name),
+                excerpt(name),
                 hint.unwrap_or_default()
             )
         });

@@ -5,16 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use mesh::{
     Finding,
     Severity::{Note, Warning},
-    text::counted,
 };
+use util::text::{counted, figure, numbered, some_of};
 
 use super::{Case, Findings, finding, remedies::Change, warning_if};
 use crate::{
     Gpu, Nic, PathType, Rings, Source, Topology,
     fabric::Fabric,
     run::Sign,
+    source::excerpt,
     topology::{Basis, Peer, is_virtual_name},
-    words::{figure, numbered, plain, some_of},
 };
 
 /// Rings under this share of what the NICs and GPUs could carry leave the NICs idle.
@@ -171,7 +171,7 @@ fn no_gpudirect(case: &Case) -> Option<Finding> {
         0 => String::new(),
         _ => format!(
             " on {} (unlike {})",
-            some_of(staged.iter().map(|host| plain(&host.name)), 4),
+            some_of(staged.iter().map(|host| excerpt(&host.name)), 4),
             counted(direct as u32, "other host")
         ),
     };

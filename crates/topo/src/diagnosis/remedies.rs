@@ -1,10 +1,12 @@
 //! Tries each plausible change on the model.
 
+use util::text::some_of;
+
 use super::{Diagnosis, links};
 use crate::{
     NcclVersion, Settings, Topology,
+    source::excerpt,
     topology::{Nvlink, Peer, Uplink},
-    words::{plain, some_of},
 };
 
 /// A change must bring this much more bandwidth to be offered.
@@ -182,7 +184,7 @@ impl Change {
         match self {
             Self::Gpudirect => "turn GPUDirect RDMA on".into(),
             Self::Unset(name) => {
-                format!("unset {name} (now {})", plain(settings.text(name).unwrap_or_default()))
+                format!("unset {name} (now {})", excerpt(settings.text(name).unwrap_or_default()))
             }
             Self::Set(name, value) => format!("set {name}={value}"),
             Self::AllowP2p => "make the driver allow P2P".into(),

@@ -4,13 +4,14 @@ use mesh::{
     Finding,
     Severity::{Error, Note, Warning},
 };
+use util::text::{figure, some_of};
 
 use super::{Case, Findings, finding, remedies::Change};
 use crate::{
     Gpu, Source, nvls,
     run::{Sign, Variant},
     settings::{VISIBLE_DEVICES, modelled},
-    words::{figure, plain, some_of},
+    source::excerpt,
 };
 
 /// A smaller gain from unsetting a variable is within the error of the model.
@@ -138,8 +139,8 @@ fn mixed_software(case: &Case) -> Option<Finding> {
         .filter(|(name, values)| values.len() > 1 && must_agree(name))
         .collect();
     let value = |Variant { value, host, .. }: &Variant| match host {
-        Some(host) => format!("{} on {host}", plain(value)),
-        None => plain(value),
+        Some(host) => format!("{} on {host}", excerpt(value)),
+        None => excerpt(value),
     };
     let difference = |(name, values): &(&String, &Vec<Variant>)| {
         format!("{name} is {}", values.iter().map(value).collect::<Vec<_>>().join(" but "))

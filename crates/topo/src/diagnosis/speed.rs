@@ -4,9 +4,10 @@ use mesh::{
     Finding,
     Severity::{Error, Note, Warning},
 };
+use util::text::figure;
 
 use super::{Case, Findings, finding};
-use crate::{Benchmark, Gpu, words::figure};
+use crate::{Benchmark, Gpu};
 
 /// Smaller collectives measure latency, not bandwidth.
 const LARGE_BYTES: u64 = 64 << 20;

@@ -9,7 +9,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Evidence, FileKind, Settings, Source, settings::VISIBLE_DEVICES, words::commas};
+use util::text::commas;
+
+use crate::{Evidence, FileKind, Settings, Source, settings::VISIBLE_DEVICES};
 
 /// What the driver knows of a GPU and sysfs does not.
 struct DriverGpu {

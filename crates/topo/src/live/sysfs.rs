@@ -8,8 +8,8 @@ use std::{
 use super::DriverGpu;
 use crate::{
     Gpu, Nic, Part, PartKind, Source, Topology,
+    source::excerpt,
     topology::{Basis, Maker, Nvlink, Peer, UNLIMITED, Uplink},
-    words::plain,
 };
 
 const NVIDIA: u16 = 0x10de;
@@ -74,7 +74,7 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn name(path: &Path) -> String {
-    plain(&path.file_name().unwrap_or_default().to_string_lossy())
+    excerpt(&path.file_name().unwrap_or_default().to_string_lossy())
 }
 
 fn is_pci(path: &Path) -> bool {

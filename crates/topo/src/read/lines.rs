@@ -2,11 +2,10 @@
 
 use std::{
     borrow::Cow,
-    io::{self, Cursor, Read},
+    io::{self, Read},
 };
 
-use encoding_rs::{UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use util::file::utf8_reader;
 
 /// The longest line outside XML: 1 MiB.
 pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
@@ -18,7 +17,7 @@ pub(super) struct Line<'a> {
     pub bytes: &'a [u8],
     pub number: u64,
     /// Whether the line goes on in the next piece.
-    pub goes_on: bool,
+    pub continues: bool,
 }
 
 pub(super) struct Lines<'a> {
@@ -27,41 +26,30 @@ pub(super) struct Lines<'a> {
     /// The part of the buffer that is read but not handed out.
     start: usize,
     end: usize,
-    /// The LFs and the CRs that have been passed.
-    ends: [u64; 2],
+    /// How many of each line end have been passed.
+    lfs: u64,
+    crs: u64,
     has_lf: bool,
     at_end: bool,
 }
 
 impl<'a> Lines<'a> {
-    /// Reads UTF-8 or UTF-16, with or without a byte-order mark.
-    pub fn new(mut reader: impl Read + 'a) -> io::Result<Self> {
-        let mut head = Vec::new();
-        reader.by_ref().take(4).read_to_end(&mut head)?;
-        // Our formats start with an ASCII character, so a zero byte beside it means UTF-16.
-        let encoding = match head[..] {
-            [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd] | [0xfd, b'7', ..] | [b'P', b'K', 3, 4] => {
-                return Err(io::Error::other("it is compressed; unpack it, or pipe it in as `-`"));
-            }
-            [0xff, 0xfe, 0, 0] | [0, 0, 0xfe, 0xff] => {
-                return Err(io::Error::other("it is UTF-32; save the file as UTF-8"));
-            }
-            [1..=0x7f, 0, _, 0] => Some(UTF_16LE),
-            [0, 1..=0x7f, 0, _] => Some(UTF_16BE),
-            _ => None,
-        };
-        let decoded = DecodeReaderBytesBuilder::new()
-            .encoding(encoding)
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(Cursor::new(head).chain(reader));
-        let buffer = vec![0; CHUNK_BYTES];
-        let reader = Box::new(decoded);
-        Ok(Self { reader, buffer, start: 0, end: 0, ends: [0; 2], has_lf: false, at_end: false })
+    /// Reads UTF-8, or UTF-16 with a byte-order mark.
+    pub fn new(reader: impl Read + 'a) -> Self {
+        Self {
+            reader: Box::new(utf8_reader(reader)),
+            buffer: vec![0; CHUNK_BYTES],
+            start: 0,
+            end: 0,
+            lfs: 0,
+            crs: 0,
+            has_lf: false,
+            at_end: false,
+        }
     }
 
-    /// A lone CR ends a line too, as a progress bar means it to, but is counted only in a file
-    /// that shows no LF.
+    /// A lone CR ends a line too, since progress bars use it so. It counts towards line numbers only
+    /// in a file that has no LF.
     pub fn next(&mut self) -> io::Result<Option<Line<'_>>> {
         let mut searched = 0;
         let length = loop {
@@ -74,26 +62,32 @@ impl<'a> Lines<'a> {
             }
             self.fill()?;
         };
-        let (start, number) = (self.start, 1 + self.ends[usize::from(!self.has_lf)]);
-        let goes_on = length > MAX_LINE_BYTES;
+        let start = self.start;
+        let number = 1 + if self.has_lf { self.lfs } else { self.crs };
+        let continues = length > MAX_LINE_BYTES;
         self.start += length;
-        if !goes_on && self.start < self.end {
-            self.ends[usize::from(self.buffer[self.start] == b'\r')] += 1;
+        if !continues && self.start < self.end {
+            match self.buffer[self.start] {
+                b'\r' => self.crs += 1,
+                _ => self.lfs += 1,
+            }
             self.start += 1;
         }
-        Ok(Some(Line { bytes: &self.buffer[start..start + length], number, goes_on }))
+        Ok(Some(Line { bytes: &self.buffer[start..start + length], number, continues }))
     }
 
     fn fill(&mut self) -> io::Result<()> {
         if self.start > 0 {
             self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
         if self.end == self.buffer.len() {
             self.buffer.resize(self.end + CHUNK_BYTES, 0);
         }
         match self.reader.read(&mut self.buffer[self.end..]) {
-            Ok(count) => (self.end, self.at_end) = (self.end + count, count == 0),
+            Ok(0) => self.at_end = true,
+            Ok(count) => self.end += count,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }

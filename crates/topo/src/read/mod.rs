@@ -14,12 +14,12 @@ use std::io::{self, Read};
 
 use lines::{Line, Lines, MAX_LINE_BYTES, without_escapes};
 use memchr::memmem::Finder;
-use mesh::text::quoted;
+use util::text::quoted;
 
 use crate::{Evidence, FileKind, Source, TopoError, source::Seen};
 
-const EXPECTED: &str = "expected NCCL's topology or graph XML, a log made with NCCL_DEBUG=INFO, \
-                        the output of `nvidia-smi topo -m`, or a table of nccl-tests";
+const EXPECTED: &str = "expected plain text in UTF-8: NCCL's topology or graph XML, a log made with \
+                        NCCL_DEBUG=INFO, the output of `nvidia-smi topo -m`, or a table of nccl-tests";
 
 /// Adds what `reader` holds to `evidence`, and says what that was.
 pub(crate) fn read(
@@ -28,7 +28,7 @@ pub(crate) fn read(
     evidence: &mut Evidence,
 ) -> Result<Vec<FileKind>, TopoError> {
     let unreadable = |reason: io::Error| TopoError::Unreadable { file: file.to_string(), reason };
-    let mut lines = Lines::new(reader).map_err(unreadable)?;
+    let mut lines = Lines::new(reader);
     let mut scanner = Scanner {
         file,
         evidence,
@@ -73,7 +73,7 @@ impl Scanner<'_> {
         if self.xml.is_some() {
             return self.xml_line(&bytes, line);
         }
-        if !line.goes_on
+        if !line.continues
             && let Some(before) = self.log.line(&bytes, line.number, &mut self.evidence.run)
         {
             self.tables.interrupted(before, line.number);
@@ -92,7 +92,7 @@ impl Scanner<'_> {
                 return self.xml_line(&bytes[start..], line);
             }
         }
-        if line.goes_on {
+        if line.continues {
             let problem = format!(
                 "the line is longer than the limit of {} MiB; {EXPECTED}",
                 MAX_LINE_BYTES >> 20

@@ -1,12 +1,12 @@
 //! The matrix of `nvidia-smi topo -m`.
 
-use mesh::text::quoted;
+use util::text::quoted;
 
 use crate::{
     Gpu, Nic, Part, PartKind, PathType, Source, TopoError, Topology,
     evidence::MAX_TOPOLOGIES,
+    source::excerpt,
     topology::{Basis, MAX_GPUS, MAX_NICS, Nvlink, Peer, components},
-    words::plain,
 };
 
 /// A legend further from its matrix than this belongs to something else.
@@ -116,7 +116,7 @@ impl Matrix {
         let start = words.iter().take(4).position(|&word| word == "GPU0")?;
         let names = words[start..].iter().take_while(|word| !["CPU", "NUMA", "GPU"].contains(word));
         let columns: Vec<String> =
-            names.take(MAX_GPUS + MAX_NICS + 2).map(|name| plain(name)).collect();
+            names.take(MAX_GPUS + MAX_NICS + 2).map(|name| excerpt(name)).collect();
         let gpus = columns.iter().take_while(|name| gpu_number(name).is_some()).count();
         let is_row = columns.get(1).is_some_and(|word| word == "X");
         (!is_row).then_some(Self { at, columns, gpus, rows: Vec::new(), lines_since: 0 })
@@ -143,7 +143,7 @@ impl Matrix {
                     .skip(self.gpus)
                     .find(|column| label.strip_suffix(':') == Some(column))
             {
-                *column = plain(name);
+                *column = excerpt(name);
             }
             return Ok(Row::Foreign);
         };

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use super::xml::Element;
 use crate::{
     Gpu, Nic, Part, PartKind, TopoError, Topology,
+    source::excerpt,
     topology::{Basis, Maker, Nvlink, Peer, Uplink},
-    words::plain,
 };
 
 pub(super) fn read(root: &Element) -> Result<Topology, TopoError> {
@@ -38,7 +38,7 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn cpu(&mut self, cpu: &'a Element) -> Result<(), TopoError> {
         let number = |name| cpu.integer(name).map(Option::unwrap_or_default);
-        let mut part = Part::new(PartKind::Cpu, plain(cpu.text("numaid")), None, cpu.at.clone());
+        let mut part = Part::new(PartKind::Cpu, excerpt(cpu.text("numaid")), None, cpu.at.clone());
         part.cpu.maker = Maker::new(
             cpu.text("arch"),
             cpu.text("vendor"),
@@ -70,7 +70,7 @@ impl<'a> Reader<'a> {
             _ => PartKind::Other,
         };
         let id = pci.required("busid", Some(pci.text("busid")).filter(|id| !id.is_empty()))?;
-        let mut part = Part::new(kind, plain(id).to_lowercase(), Some(parent), pci.at.clone());
+        let mut part = Part::new(kind, excerpt(id).to_lowercase(), Some(parent), pci.at.clone());
         part.uplink = Uplink::parse(pci.text("link_speed"), pci.text("link_width"));
         part.ids = ["vendor", "device", "subsystem_vendor", "subsystem_device"]
             .map(|name| pci.integer(name).ok().flatten().unwrap_or(0));
@@ -120,7 +120,7 @@ impl<'a> Reader<'a> {
     fn nets(&mut self, card: &Element, part: usize) -> Result<(), TopoError> {
         for net in card.named("net") {
             let Some(dev) = net.integer("dev")? else { continue };
-            let mut nic = Nic::new(dev, plain(net.text("name")), part, net.at.clone());
+            let mut nic = Nic::new(dev, excerpt(net.text("name")), part, net.at.clone());
             let megabits = net.integer::<i32>("speed")?.filter(|&speed| speed > 0);
             nic.gb_s = megabits.map(|megabits| f64::from(megabits) / 8000.0);
             nic.gpudirect = net.integer::<i32>("gdr")?.unwrap_or(0) > 0;

@@ -4,7 +4,11 @@ use std::collections::BTreeSet;
 
 use memchr::memmem::Finder;
 
-use crate::{Evidence, Source, TopoError, run::MAX_HOSTS, source::Seen, words::plain};
+use crate::{
+    Evidence, Source, TopoError,
+    run::MAX_HOSTS,
+    source::{Seen, excerpt},
+};
 
 /// Later tables are checked for wrong results, and otherwise passed over.
 const MAX_TABLES: usize = 256;
@@ -137,7 +141,7 @@ impl Reader {
             ["Rank", _, ref rest @ ..] if rest.contains(&"Pid") => self.device(rest),
             ["Collective", "test", "starting:", name, ..] => {
                 self.close();
-                self.collective = Some(plain(name.split("_perf").next().unwrap_or(name)));
+                self.collective = Some(excerpt(name.split("_perf").next().unwrap_or(name)));
             }
             ["Using", "devices", ..] => {
                 self.close();
@@ -181,7 +185,7 @@ impl Reader {
         if self.devices.ranks == 0 {
             let model =
                 words.iter().position(|word| word.ends_with(']')).map(|bus| &words[bus + 1..]);
-            self.devices.model = plain(&model.unwrap_or_default().join(" "));
+            self.devices.model = excerpt(&model.unwrap_or_default().join(" "));
         }
         self.devices.ranks = self.devices.ranks.saturating_add(1);
         self.devices.hosts = self.hosts.len() as u32;
@@ -190,7 +194,7 @@ impl Reader {
     /// `all_reduce with a 4.0GB payload (8 trials, 16 ranks):`.
     fn summary_heading(&mut self, words: &[&str]) {
         self.close();
-        self.collective = words.first().map(|name| plain(name));
+        self.collective = words.first().map(|name| excerpt(name));
         let before =
             |end: &str| words.windows(2).find(|pair| pair[1].starts_with(end)).map(|pair| pair[0]);
         let size = before("payload").and_then(|size| {

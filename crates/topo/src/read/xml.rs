@@ -1,13 +1,13 @@
 //! XML as a tree of elements that know their lines.
 
 use memchr::memmem;
-use mesh::text::quoted;
 use quick_xml::{
     Reader,
     events::{BytesStart, Event},
 };
+use util::text::quoted;
 
-use crate::{Source, TopoError, words::plain};
+use crate::{Source, TopoError, source::excerpt};
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
@@ -73,7 +73,11 @@ impl Document {
             let at = self.start.on_line(line);
             let expected = || match open.last() {
                 Some(Element { name, at, .. }) => {
-                    format!("expected </{}> to close line {}", plain(name), at.line().unwrap_or(1))
+                    format!(
+                        "expected </{}> to close line {}",
+                        excerpt(name),
+                        at.line().unwrap_or(1)
+                    )
                 }
                 None => "expected a whole tag".to_owned(),
             };
@@ -90,7 +94,7 @@ impl Document {
                     return Err(TopoError::malformed(at, problem));
                 }
                 Err(error) => {
-                    let problem = format!("{}; {}", plain(&error.to_string()), expected());
+                    let problem = format!("{}; {}", excerpt(&error.to_string()), expected());
                     return Err(TopoError::malformed(at, problem));
                 }
                 Ok(_) => continue,
@@ -165,7 +169,7 @@ impl Element {
     }
 
     pub fn refuse(&self, problem: &str) -> TopoError {
-        TopoError::malformed(self.at.clone(), format!("<{}> {problem}", plain(&self.name)))
+        TopoError::malformed(self.at.clone(), format!("<{}> {problem}", excerpt(&self.name)))
     }
 
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Self> {

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use util::text::figure;
+
 use super::{Filled, Model};
-use crate::{Gpu, LinkKind, Source, fabric::Link, topology::UNLIMITED, words::figure};
+use crate::{Gpu, LinkKind, Source, fabric::Link, topology::UNLIMITED};
 
 /// The link that limits a communicator. It prints as a phrase for a person.
 #[derive(Clone, Debug, PartialEq)]

@@ -8,9 +8,12 @@ use std::{io::Read, path::Path};
 use mesh::ClusterBuilder;
 pub use part::{Gpu, Nic, Part, PartKind};
 pub(crate) use part::{Maker, Nvlink, Peer, UNLIMITED, Uplink, is_virtual_name, nvlink_gb_s};
+use util::text;
 
 use crate::{
-    Evidence, PathType, Settings, Source, TopoError, settings::VISIBLE_DEVICES, source::Seen, words,
+    Evidence, PathType, Settings, Source, TopoError,
+    settings::VISIBLE_DEVICES,
+    source::{Seen, excerpt},
 };
 
 /// The most GPUs in a node.
@@ -89,7 +92,7 @@ impl Topology {
 
     fn found_in(evidence: Evidence, name: &str) -> Result<Self, TopoError> {
         let topology = evidence.topology().filter(|topology| topology.devices_per_node() > 0);
-        topology.ok_or_else(|| TopoError::NoGpus { file: words::plain(name) })
+        topology.ok_or_else(|| TopoError::NoGpus { file: excerpt(name) })
     }
 
     /// How many GPUs the node has. For a vendor's partial file, how many slots are of a GPU's class.
@@ -187,8 +190,8 @@ impl Topology {
         let name = match kind {
             PartKind::Cpu => return format!("CPU {id}"),
             PartKind::Switch => return format!("PCI switch {id}").trim_end().to_owned(),
-            PartKind::Gpu if gpus.clone().count() > 0 => words::numbered("GPU", gpus),
-            PartKind::Card if !nics.is_empty() => words::numbered("NIC", nics),
+            PartKind::Gpu if gpus.clone().count() > 0 => text::numbered("GPU", gpus),
+            PartKind::Card if !nics.is_empty() => text::numbered("NIC", nics),
             _ => return format!("device {id}"),
         };
         if id.is_empty() { name } else { format!("{name} ({id})") }
@@ -208,9 +211,9 @@ impl Topology {
         let mut node = match settings.visible_devices().filter(|_| !self.gpus.is_empty()) {
             None => self.clone(),
             Some(devices) => self.with_devices(&devices).map_err(|_| {
-                let known = words::numbered("GPU", self.gpus.iter().map(Gpu::dev));
+                let known = text::numbered("GPU", self.gpus.iter().map(Gpu::dev));
                 let expected = format!("only what {} shows: {known}", self.at.file());
-                TopoError::setting(VISIBLE_DEVICES, &words::commas(&devices), expected)
+                TopoError::setting(VISIBLE_DEVICES, &text::commas(&devices), expected)
             })?,
         };
         node.nics.retain(|nic| match () {

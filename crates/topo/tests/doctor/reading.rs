@@ -29,12 +29,11 @@ fn any_encoding_and_line_ending_reads_alike() {
         let marked = format!("\u{feff}{windows}");
         let wide =
             |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-        let forms: [Vec<u8>; 5] = [
+        let forms: [Vec<u8>; 4] = [
             marked.clone().into(),
             text.replace(' ', "\u{a0}").into(),
             wide(&marked, u16::to_le_bytes),
             wide(&marked, u16::to_be_bytes),
-            wide(&windows, u16::to_le_bytes),
         ];
         for bytes in forms {
             assert_eq!(Topology::read("node", &bytes[..]).unwrap(), node(&text));
@@ -158,9 +157,9 @@ fn cut_and_foreign_files_are_refused_with_their_line() {
     refused(MATRIX.lines().take(3).collect::<Vec<_>>().join("\n"), &["a:3:", "the row of GPU2"]);
     refused(&MATRIX[..MATRIX.find("PIX").unwrap()], &["a:3:", "nothing under NIC0"]);
     refused("  GPU0 GPU1\nGPU0 X OK\nGPU1 OK X\n", &["a:2:", "topo -p2p"]);
-    refused("\n<html>\n</html>", &["a:2:", "<html>", "expected NCCL's topology"]);
+    refused("\n<html>\n</html>", &["a:2:", "<html>", "NCCL's topology or graph XML"]);
     refused("", &["a:1:", "empty"]);
-    refused([0x1f, 0x8b, 8, 0], &["compressed"]);
+    refused([0x1f, 0x8b, 8, 0], &["plain text in UTF-8"]);
 }
 
 #[test]

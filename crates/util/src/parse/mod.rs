@@ -11,12 +11,14 @@
 //!
 //! Each takes a `&str` and fails with an [`Invalid`], so it can serve as a flag's value parser.
 
+mod named;
 mod numbers;
 mod units;
 mod words;
 
 use std::fmt;
 
+pub use named::{DTYPE_MODULES, Named};
 pub use numbers::{decimal_count, decimal_number, exact_count, number, size, size_up_to};
 pub use units::{bytes, duration, gigabits_per_second, gigabytes_per_second};
 pub use words::{axis_sizes, boolean, dtype, list, normalized};

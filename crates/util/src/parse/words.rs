@@ -1,6 +1,6 @@
 //! Booleans, names and lists.
 
-use super::{Invalid, size_up_to};
+use super::{DTYPE_MODULES, Invalid, named::without_prefix, size_up_to};
 use crate::text::quoted;
 
 /// `true`, `yes`, `on` or `1`, or their opposites, in any letter case.
@@ -25,9 +25,7 @@ pub fn normalized(name: &str) -> String {
 /// # Errors
 /// The name of another type.
 pub fn dtype(text: &str) -> Result<&'static str, Invalid> {
-    let name = normalized(text);
-    let modules = ["torch", "jnp", "jaxnumpy", "np", "numpy"];
-    match modules.iter().find_map(|module| name.strip_prefix(module)).unwrap_or(&name) {
+    match without_prefix(&normalized(text), DTYPE_MODULES) {
         "fp32" | "f32" | "float32" | "float" => Ok("fp32"),
         "fp16" | "f16" | "float16" | "half" => Ok("fp16"),
         "bf16" | "bfloat16" => Ok("bf16"),

@@ -1,10 +1,11 @@
 //! Text from users, files and other programs, made safe to print.
 
-/// Whether `c` is a control character, reverses the direction of the text after it, or is
-/// forbidden in XML.
+/// Whether `c` is a control character, cannot be seen for what it is, reverses the direction of the
+/// text after it, or is forbidden in XML.
 pub fn is_unprintable(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    let is_invisible = matches!(c, '\u{a0}' | '\u{ad}' | '\u{200b}' | '\u{2060}' | '\u{feff}');
+    let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    c.is_control() || is_invisible || reorders || matches!(c, '\u{fffe}' | '\u{ffff}')
 }
 
 /// `text` with each [unprintable](is_unprintable) character escaped, so that it stays on one line
@@ -23,7 +24,7 @@ pub fn printable(text: &str) -> String {
 
 /// The first `max_chars` characters of `text`, trimmed and [`printable`], with `…` if it was cut.
 pub fn excerpt(text: &str, max_chars: usize) -> String {
-    let (start, ellipsis) = cut(text.trim(), max_chars);
+    let (start, ellipsis) = cut(text.trim_ascii(), max_chars);
     printable(start) + ellipsis
 }
 

@@ -16,9 +16,8 @@ pub(crate) use tree::bus_id;
 use crate::{
     Source,
     run::{Device, NETWORK, Run, Sign},
-    source::Seen,
+    source::{Seen, excerpt},
     topology::MAX_NICS,
-    words::plain,
 };
 
 const MAX_WARNINGS: usize = 4;
@@ -225,7 +224,7 @@ fn warning(entry: &Entry, run: &mut Run) {
         && run.warnings.len() < MAX_WARNINGS
         && run.warnings.iter().all(|known| letters(&known.value).ne(letters(entry.text)))
     {
-        run.warnings.push(Seen { value: plain(entry.text), at: entry.at() });
+        run.warnings.push(Seen { value: excerpt(entry.text), at: entry.at() });
     }
 }
 
@@ -285,7 +284,7 @@ fn nics(entry: &Entry, run: &mut Run) {
     } else if said.starts_with("Using [0]") && run.nic_names.is_none() {
         let named = |word: &str| {
             let (dev, rest) = word.strip_prefix('[')?.split_once(']')?;
-            Some((dev.parse().ok()?, plain(rest.split_once(':')?.0)))
+            Some((dev.parse().ok()?, excerpt(rest.split_once(':')?.0)))
         };
         let value = said.split(' ').filter_map(named).take(MAX_NICS).collect();
         run.nic_names = Some(Seen { value, at: entry.at() });

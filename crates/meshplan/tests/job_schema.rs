@@ -9,9 +9,7 @@ use meshplan::{
 };
 use serde_json::{Value, json};
 
-use super::{parts, properties, resolved, schema, strings};
-
-const SAMPLES: &str = "../meshplan/tests/samples";
+const SAMPLES: &str = "tests/samples";
 
 /// The keys whose values the reader judges only in an estimate, and with no regard to other keys.
 const JUDGED_ALONE: [&str; 14] = [
@@ -31,6 +29,39 @@ const JUDGED_ALONE: [&str; 14] = [
     "/training/grad_sync",
 ];
 
+/// The keys that take a name.
+const NAMED: [&str; 7] = [
+    "/mesh/strategy",
+    "/training/precision",
+    "/training/reduce_precision",
+    "/training/recompute",
+    "/training/optimizer",
+    "/training/schedule",
+    "/training/grad_sync",
+];
+
+/// Each value in `value`, itself included, with its JSON pointer.
+fn parts(value: &Value) -> Vec<(String, &Value)> {
+    let children: Vec<(String, &Value)> = match value {
+        Value::Object(fields) => fields.iter().map(|(key, it)| (key.clone(), it)).collect(),
+        Value::Array(items) => (0..).zip(items).map(|(nth, it)| (format!("{nth}"), it)).collect(),
+        _ => Vec::new(),
+    };
+    let below = children.into_iter().flat_map(|(step, child)| {
+        parts(child).into_iter().map(move |(rest, it)| (format!("/{step}{rest}"), it))
+    });
+    [(String::new(), value)].into_iter().chain(below).collect()
+}
+
+fn properties(node: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    node["properties"].as_object().into_iter().flatten()
+}
+
+fn strings(list: &Value) -> Vec<&str> {
+    let items = list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice);
+    items.iter().filter_map(Value::as_str).collect()
+}
+
 /// A job that can be estimated, with any one of [`JUDGED_ALONE`] set.
 fn plain_job() -> Value {
     json!({
@@ -43,11 +74,10 @@ fn plain_job() -> Value {
 }
 
 /// Every key that the schema has, with a value of its type. The values need not agree.
-fn fullest(root: &Value, node: &Value) -> Value {
-    let node = resolved(root, node);
+fn fullest(node: &Value) -> Value {
     match strings(&node["type"])[..] {
-        ["object", ..] => properties(node).map(|(key, it)| (key, fullest(root, it))).collect(),
-        ["array", ..] | [_, "array", ..] => json!([fullest(root, &node["items"])]),
+        ["object", ..] => properties(node).map(|(key, it)| (key, fullest(it))).collect(),
+        ["array", ..] | [_, "array", ..] => json!([fullest(&node["items"])]),
         ["boolean", ..] => json!(true),
         ["integer" | "number", ..] | [_, "number", ..] => {
             node.get("minimum").unwrap_or(&json!(1)).clone()
@@ -106,8 +136,8 @@ fn same_verdict<T>(schema: &Validator, job: &Value, read: Result<T, JobError>, c
 
 #[test]
 fn each_table_has_the_readers_keys_and_requires_the_same() {
-    let root = schema("job");
-    let (schema, job) = (jsonschema::validator_for(&root).unwrap(), fullest(&root, &root));
+    let root = Job::json_schema();
+    let (schema, job) = (jsonschema::validator_for(&root).unwrap(), fullest(&root));
     parse(&job).expect("the reader should take every key of the schema");
     schema.validate(&job).unwrap();
     for (at, table) in parts(&job) {
@@ -127,21 +157,22 @@ fn each_table_has_the_readers_keys_and_requires_the_same() {
 
 #[test]
 fn each_key_takes_the_same_types_and_ranges() {
-    let root = schema("job");
-    let (schema, full) = (jsonschema::validator_for(&root).unwrap(), fullest(&root, &root));
-    for (at, usual) in parts(&full).into_iter().skip(1) {
+    let root = Job::json_schema();
+    let (schema, full) = (jsonschema::validator_for(&root).unwrap(), fullest(&root));
+    for (at, _) in parts(&full).into_iter().skip(1) {
         let table = at.split('/').nth(1).unwrap();
         let small = with(&json!({"format": 1}), &format!("/{table}"), &full[table]);
         for probe in probes() {
-            // serde reads a list as a table's values in order, which is no part of the format.
-            if usual.is_object() && probe.is_array() {
-                continue;
-            }
             let (change, job) = (format!("{at} = {probe}"), with(&small, &at, &probe));
             let is_judged_alone = JUDGED_ALONE.contains(&&*at) && !probe.is_null();
             // Parsing lets any value of these through, and a good one must suit the plan.
-            let is_refused_later = ["/fingerprint", "/training/reshard_after_forward"]
-                .contains(&&*at)
+            let is_refused_later = [
+                "/fingerprint",
+                "/cluster/gpu",
+                "/model/preset",
+                "/training/reshard_after_forward",
+            ]
+            .contains(&&*at)
                 && !schema.is_valid(&job);
             if is_judged_alone || is_refused_later {
                 let job = with(&plain_job(), &at, &probe);
@@ -155,9 +186,8 @@ fn each_key_takes_the_same_types_and_ranges() {
 
 #[test]
 fn names_are_the_readers_in_any_spelling() {
-    let (root, source) = (schema("job"), fs::read_to_string("schemas/job.json").unwrap());
+    let root = Job::json_schema();
     let schema = jsonschema::validator_for(&root).unwrap();
-    let source: Value = serde_json::from_str(&source).unwrap();
     // The reader lists no aliases, so every short literal in its tables' files is tried as one.
     let tables = ["../mesh/src/strategy.rs", "../cost/src/training.rs"];
     let tables = tables.map(|path| fs::read_to_string(path).unwrap()).concat();
@@ -165,16 +195,17 @@ fn names_are_the_readers_in_any_spelling() {
     let literals = BTreeSet::from_iter(tables.split('"').filter(is_word));
     assert!(literals.contains("hsdp") && literals.contains("afab"), "the tables have moved");
 
-    for (at, key) in parts(&source).into_iter().filter(|(_, key)| key.get("x-names").is_some()) {
-        let at = at.replace("/properties", "");
-        let own = [strings(&key["examples"]), strings(&key["x-names"]["aliases"])].concat();
+    for at in NAMED {
+        let key = root.pointer(&at.replace('/', "/properties/")).unwrap();
+        let own = strings(&key["examples"]);
         let respelt = own.iter().flat_map(|name| {
             let marks = ["", "_", " ", "."].map(|mark| name.replace(['-', '_'], mark) + mark);
             marks.into_iter().chain([name.to_uppercase(), format!("{name}x"), format!("x{name}")])
         });
         let others = literals.iter().copied().chain(["layers:2", "LAYERS: 2", "layers:x"]);
+        let others = others.chain(["torch.bfloat16", "jnp.float32", "torch.int8"]);
         for name in respelt.chain(others.map(str::to_owned)) {
-            let job = with(&plain_job(), &at, &json!(name));
+            let job = with(&plain_job(), at, &json!(name));
             same_verdict(&schema, &job, estimate(&job), &format!("{at} = {name:?}"));
         }
     }
@@ -189,8 +220,12 @@ fn names_are_the_readers_in_any_spelling() {
 
 #[test]
 fn numbers_written_as_text_are_read_alike() {
-    let schema = jsonschema::validator_for(&schema("job")).unwrap();
-    let keys: [(&str, &[&str]); 4] = [
+    let schema = jsonschema::validator_for(&Job::json_schema()).unwrap();
+    let keys: [(&str, &[&str]); 8] = [
+        ("/training/seq_len", &["1k", "4_096", "4,096", "1 K", "0", "k", "long"]),
+        ("/training/compile", &["True", " off ", "1", "2", "maybe"]),
+        ("/training/trainable", &["1%", "0.5", "half"]),
+        ("/cluster/network_gbps", &["400G", "50 GB/s", "3.2Tbps", "fast", "400 x"]),
         ("/mesh/shard", &["auto", " AUTO ", "2", "+02", "0", "2.0", "-2", ""]),
         ("/model/params", &["7B", "0.5 t", "350m", "2.7e9", "B", "7 billion"]),
         ("/cluster/gpu_memory", &["80 GiB", "40GB", " 0.5 TiB", "GiB", "-1 GiB"]),
@@ -206,7 +241,7 @@ fn numbers_written_as_text_are_read_alike() {
 
 #[test]
 fn the_samples_and_what_is_saved_of_them_are_valid() {
-    let schema = jsonschema::validator_for(&schema("job")).unwrap();
+    let schema = jsonschema::validator_for(&Job::json_schema()).unwrap();
     for name in ["job-v1.toml", "plan-v1.toml", "rules-v1.toml", "estimate-v1.toml", "plan-v1.json"]
     {
         let path = format!("{SAMPLES}/{name}");
