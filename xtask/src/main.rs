@@ -58,7 +58,9 @@ enum Task {
 
 fn main() -> ExitCode {
     let passed = match Task::parse() {
-        Task::Meshplan(args) => return cli::run(["meshplan".into()].into_iter().chain(args)),
+        Task::Meshplan(args) => {
+            return cli::run(["meshplan".into()].into_iter().chain(args)).into();
+        }
         Task::Conform { folder } => conform::run(&folder),
         Task::Accuracy(args) => accuracy::run(&args),
         Task::Bench { suite } => bench::run(suite),

@@ -1,13 +1,11 @@
 //! `meshplan completions`.
 
-use std::process::ExitCode;
-
-use anyhow::Result;
 use clap::{Arg, Command, ValueHint, builder::PossibleValuesParser};
 use clap_complete::Shell;
+use meshplan::Job;
 use serde_json::Value;
 
-use crate::{output, schema};
+use crate::output::{DONE, Result, print_text};
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -25,15 +23,15 @@ Examples:
   meshplan completions zsh > ~/.zfunc/_meshplan
   meshplan completions fish > ~/.config/fish/completions/meshplan.fish";
 
-pub fn run(args: &Args, command: Command) -> Result<ExitCode> {
-    let job = schema::Name::Job.schema()?;
+pub fn run(args: &Args, command: Command) -> Result<u8> {
+    let job = Job::json_schema();
     let mut command =
         command.mut_subcommands(|it| it.mut_args(|flag| with_names(with_paths(flag), &job)));
     // The generator panics if a write fails, as it does on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "meshplan", &mut script);
-    output::print_text(&String::from_utf8(script)?)?;
-    Ok(ExitCode::SUCCESS)
+    print_text(&String::from_utf8_lossy(&script))?;
+    Ok(DONE)
 }
 
 fn with_paths(flag: Arg) -> Arg {
@@ -51,8 +49,7 @@ fn with_names(flag: Arg, job: &Value) -> Arg {
     let mut tables = job["properties"].as_object().into_iter().flat_map(|tables| tables.values());
     match tables.find_map(|table| table["properties"][&key]["examples"].as_array()) {
         Some(names) if flag.get_possible_values().is_empty() => {
-            // Without its `string` feature clap takes only static names, and the process soon ends.
-            let names = names.iter().filter_map(Value::as_str).map(|name| &*name.to_owned().leak());
+            let names = names.iter().filter_map(Value::as_str).map(str::to_owned);
             flag.value_parser(PossibleValuesParser::new(names))
         }
         _ => flag,

@@ -1,11 +1,15 @@
 //! `meshplan env`.
 
-use std::process::ExitCode;
+use meshplan::{
+    Launch,
+    report::{self, EnvSummary},
+};
+use util::text::shown;
 
-use meshplan::{DeviceId, Launch, text};
-use serde::Serialize;
-
-use crate::output::{self, Format, Report};
+use crate::{
+    output::{Output, Result},
+    table::labelled,
+};
 
 #[derive(clap::Args)]
 #[command(
@@ -13,80 +17,40 @@ use crate::output::{self, Format, Report};
 )]
 pub struct Args {}
 
-#[derive(Serialize)]
-struct Env {
-    launcher: &'static str,
-    ignored: Vec<&'static str>,
-    rank: u32,
-    world: u32,
-    local_rank: Option<u32>,
-    local_world: Option<u32>,
-    nodes: Option<u32>,
-    node_rank: Option<u32>,
-    host: Option<String>,
-    device: Option<u32>,
-    visible_devices: Option<Vec<String>>,
+pub fn run(output: &Output) -> Result<u8> {
+    output.print(&report::env(&Launch::from_env()?), text)
 }
 
-pub fn run(_: &Args, format: Format) -> anyhow::Result<ExitCode> {
-    let launch = Launch::from_env()?;
-    let env = Env {
-        launcher: launch.launcher().name(),
-        ignored: launch.ignored().iter().map(|launcher| launcher.name()).collect(),
-        rank: launch.rank().0,
-        world: launch.world(),
-        local_rank: launch.local_rank(),
-        local_world: launch.local_world(),
-        nodes: launch.nodes(),
-        node_rank: launch.node_rank(),
-        host: launch
-            .node_names()
-            .zip(launch.node_rank())
-            .and_then(|(hosts, node)| hosts.iter().nth(node as usize)),
-        device: launch.device().ok(),
-        visible_devices: launch
-            .visible_devices()
-            .map(|visible| visible.devices().iter().map(DeviceId::to_string).collect()),
+fn text(summary: &EnvSummary) -> String {
+    let launch = summary.launch();
+    let host = summary.host().map_or(String::new(), |host| format!(" ({})", shown(host)));
+    let mut device = or_unknown(launch.device().ok());
+    let visible = match launch.visible_devices().map(|visible| visible.devices()) {
+        None => "all (CUDA_VISIBLE_DEVICES is unset)".to_owned(),
+        Some([]) => {
+            device = "none".to_owned();
+            "none".to_owned()
+        }
+        Some(ids) => ids.iter().map(|id| shown(&id.to_string())).collect::<Vec<_>>().join(", "),
     };
-    output::print(&env, &launch.findings(), format)
+    labelled([
+        ("launcher", launch.launcher().name().to_owned()),
+        ("rank", format!("{} of {}", launch.rank(), launch.world())),
+        ("local rank", index_of(launch.local_rank(), launch.local_world())),
+        ("node", index_of(launch.node_rank(), launch.nodes()) + &host),
+        ("device", device),
+        ("visible", visible),
+    ])
 }
 
-impl Report for Env {
-    fn text(&self) -> String {
-        let known =
-            |value: Option<u32>| value.map_or("unknown".to_owned(), |value| value.to_string());
-        let out_of = |index: Option<u32>, count: Option<u32>| match index.or(count) {
-            Some(_) => format!("{} of {}", known(index), known(count)),
-            None => known(None),
-        };
-        let host =
-            self.host.as_ref().map_or(String::new(), |host| format!(" ({})", text::shown(host)));
-        let visible = match self.visible_devices.as_deref() {
-            None => "all (CUDA_VISIBLE_DEVICES is unset)".to_owned(),
-            Some([]) => "none".to_owned(),
-            Some(devices) => {
-                devices.iter().map(|id| text::shown(id)).collect::<Vec<_>>().join(", ")
-            }
-        };
-        let rows = [
-            ("launcher", self.launcher.to_owned()),
-            ("rank", out_of(Some(self.rank), Some(self.world))),
-            ("local rank", out_of(self.local_rank, self.local_world)),
-            ("node", out_of(self.node_rank, self.nodes) + &host),
-            (
-                "device",
-                if self.visible_devices.as_ref().is_some_and(Vec::is_empty) {
-                    "none".to_owned()
-                } else {
-                    known(self.device)
-                },
-            ),
-            ("visible", visible),
-        ];
-        output::columns(rows.map(|(name, value)| vec![name.to_owned(), value]))
-    }
+fn or_unknown(value: Option<u32>) -> String {
+    value.map_or("unknown".to_owned(), |value| value.to_string())
+}
 
-    fn json(&self) -> impl Serialize {
-        self
+/// `3 of 8`.
+fn index_of(index: Option<u32>, count: Option<u32>) -> String {
+    if index.is_none() && count.is_none() {
+        return "unknown".to_owned();
     }
+    format!("{} of {}", or_unknown(index), or_unknown(count))
 }

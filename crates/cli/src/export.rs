@@ -1,24 +1,18 @@
 //! `meshplan export`.
 
-use std::{
-    cmp::Reverse,
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use meshplan::{
     Launch,
-    export::{Export, Target},
+    export::Target,
+    report::{self, OutputFile},
 };
-use serde::Serialize;
 
 use crate::{
+    files::{self, is_dash},
     job_args::JobArgs,
-    output::{self, Format, Report},
+    output::{Output, Result, print_text},
 };
 
 #[derive(clap::Args)]
@@ -34,7 +28,7 @@ pub struct Args {
     #[arg(long)]
     from_env: bool,
     #[command(flatten)]
-    job: JobArgs,
+    pub job: JobArgs,
 }
 
 const EXAMPLES: &str = "\
@@ -47,58 +41,24 @@ fn target() -> impl TypedValueParser<Value = Target> {
         .try_map(|name| name.parse::<Target>())
 }
 
-#[derive(Serialize)]
-struct ExportReport<'a> {
-    target: &'static str,
-    fingerprint: String,
-    text: &'a str,
-}
-
-pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
-    if let Some(path) = &args.output {
-        args.job.check_output("--output", path, "export", is_export)?;
+pub fn run(args: &Args, output: &Output) -> Result<u8> {
+    let file = args.output.as_deref().filter(|path| !is_dash(path));
+    if let Some(path) = file {
+        files::check_output("--output", path, OutputFile::Export, args.job.file.as_deref())?;
     }
     let launch = args.from_env.then(Launch::from_env).transpose()?;
-    let plan = args.job.resolve(&args.job.job()?, launch.as_ref())?;
-    let export = Export::new(&plan, args.to)
-        .map_err(|error| anyhow!(args.job.reword(&error.to_string())))?;
+    let report = report::export(&args.job.job()?, launch.as_ref(), args.to)?;
+    let text = report.summary().export().text();
 
-    let mut findings = args.job.findings(&plan);
-    findings.extend(launch.iter().flat_map(Launch::findings));
-    findings.extend_from_slice(export.findings());
-    findings.sort_by_key(|finding| Reverse(finding.severity()));
-    let code = output::exit_code(&findings);
-
-    let file = args.output.as_deref().filter(|&path| path != Path::new("-"));
-    if let Some(path) = file.filter(|_| code == ExitCode::SUCCESS) {
-        export.save(path).with_context(|| format!("cannot write {}", path.display()))?;
+    if let Some(path) = file.filter(|_| !report.has_errors()) {
+        files::write(path, text)?;
     }
-    let fingerprint = plan.fingerprint().to_string();
-    let report = ExportReport { target: args.to.name(), fingerprint, text: export.text() };
-    if format == Format::Json {
-        return output::print(&report, &findings, format);
+    if output.is_json() {
+        return output.print_json(&report);
     }
     // Standard output holds the target's file and nothing else.
     if file.is_none() {
-        output::print_text(&report.text())?;
+        print_text(text)?;
     }
-    output::print_aside(&findings);
-    Ok(code)
-}
-
-/// Each one says so in its first lines.
-fn is_export(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start));
-    String::from_utf8_lossy(&start).contains("Written by meshplan")
-}
-
-impl Report for ExportReport<'_> {
-    fn text(&self) -> String {
-        self.text.to_owned()
-    }
-
-    fn json(&self) -> impl Serialize {
-        self
-    }
+    Ok(output.print_findings_to_stderr(&report))
 }

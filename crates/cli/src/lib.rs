@@ -1,27 +1,34 @@
-//! The `meshplan` command: arguments and rendering. It is a library only so that `cargo xtask` can
-//! run it; programs should use the `meshplan` crate.
+//! The `meshplan` command: it parses arguments, asks `meshplan::report` and prints the answer.
+//!
+//! This is a library only so that other front ends can run the command. It is no public interface;
+//! programs should use the `meshplan` crate.
 #![forbid(unsafe_code)]
 
 mod axes;
 mod check;
 mod completions;
 mod doctor;
+mod driver_args;
 mod env;
 mod estimate;
 mod export;
+mod files;
+mod flag_names;
 mod job_args;
-mod nvls;
 mod output;
 mod plan;
-mod ranks;
 mod schema;
 mod search;
+mod table;
 mod train;
+mod values;
+mod work_args;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::ffi::OsString;
 
-use clap::{CommandFactory, Parser, Subcommand};
-use output::Format;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use flag_names::FlagNames;
+use output::{Format, Output};
 
 /// Plans multi-GPU training jobs: which ranks form which groups.
 #[derive(Parser)]
@@ -63,22 +70,57 @@ enum Command {
     Export(Box<export::Args>),
 }
 
-/// Runs the command on `args`, the first of which is the program's name.
-#[doc(hidden)]
-pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let Cli { command, format } = Cli::parse_from(args);
-    let outcome = match command {
-        Command::Plan(args) => plan::run(&args, format),
-        Command::Env(args) => env::run(&args, format),
-        Command::Check(args) => check::run(&args, format),
-        Command::Axes(args) => axes::run(&args, format),
-        Command::Doctor(args) => doctor::run(&args, format),
-        Command::Estimate(args) => estimate::run(&args, format),
-        Command::Search(args) => search::run(&args, format),
-        Command::Export(args) => export::run(&args, format),
-        Command::Schema(args) => schema::run(&args),
-        Command::Completions(args) => completions::run(&args, Cli::command()),
-        Command::Train(args) => train::run(&args, format),
+impl Command {
+    /// The keys that have a flag, but whose values come from a job file in this call.
+    fn keys_left_to_file(&self) -> Vec<&'static str> {
+        match self {
+            Self::Plan(args) => args.job.keys_left_to_file(),
+            Self::Check(args) => args.job.keys_left_to_file(),
+            Self::Axes(args) => args.job.keys_left_to_file(),
+            Self::Train(args) => args.job.keys_left_to_file(),
+            Self::Export(args) => args.job.keys_left_to_file(),
+            Self::Estimate(args) => args.work.keys_left_to_file(),
+            Self::Search(args) => args.work.keys_left_to_file(),
+            Self::Doctor(args) => args.keys_left_to_file(),
+            Self::Env(_) | Self::Completions(_) | Self::Schema(_) => Vec::new(),
+        }
+    }
+
+    fn run(&self, output: &Output) -> output::Result<u8> {
+        match self {
+            Self::Plan(args) => plan::run(args, output),
+            Self::Env(_) => env::run(output),
+            Self::Check(args) => check::run(args, output),
+            Self::Axes(args) => axes::run(args, output),
+            Self::Doctor(args) => doctor::run(args, output),
+            Self::Estimate(args) => estimate::run(args, output),
+            Self::Search(args) => search::run(args, output),
+            Self::Export(args) => export::run(args, output),
+            Self::Schema(args) => schema::run(args),
+            Self::Completions(args) => completions::run(args, Cli::command()),
+            Self::Train(args) => train::run(args, output),
+        }
+    }
+}
+
+/// Runs the command on `args`, the first of which is the program's name, and returns its exit code.
+/// It never ends the process, not even for `--help` or a bad flag.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let mut parser = Cli::command();
+    let parsed = parser.try_get_matches_from_mut(args).and_then(|matches| {
+        let cli = Cli::from_arg_matches(&matches)?;
+        Ok((cli, matches))
+    });
+    let (cli, matches) = match parsed {
+        Ok(parsed) => parsed,
+        Err(help_or_error) => {
+            // A closed pipe loses the text, and changes no exit code.
+            let _ = help_or_error.print();
+            return if help_or_error.use_stderr() { output::BAD_INPUT } else { output::DONE };
+        }
     };
-    outcome.unwrap_or_else(|error| output::refuse(&error))
+    let subcommand = matches.subcommand_name().and_then(|name| parser.find_subcommand(name));
+    let flags = FlagNames::new(subcommand.unwrap_or(&parser), &cli.command.keys_left_to_file());
+    let output = Output::new(cli.format, flags);
+    cli.command.run(&output).unwrap_or_else(|error| output.refuse(&error))
 }

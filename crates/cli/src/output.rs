@@ -1,17 +1,30 @@
 //! What every subcommand's output has in common: the format, the findings and the exit code.
 
-use std::{
-    io::{self, BufWriter, Write},
-    process::ExitCode,
-};
+use std::io::{self, BufWriter, Write};
 
+use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
-use anyhow::Context;
-use comfy_table::{Table, presets};
-use meshplan::{Finding, Severity};
+use meshplan::{
+    Diagnostic, Finding, Message, Severity, Syntax,
+    driver::Outcome,
+    report::{Report, ReportError},
+};
 use serde::Serialize;
 
+use crate::{flag_names::FlagNames, table::paragraphs};
+
+pub const DONE: u8 = 0;
+pub const FOUND_AN_ERROR: u8 = 1;
+pub const BAD_INPUT: u8 = 2;
+
 pub const BOLD: Style = Style::new().bold();
+
+pub type Result<T> = std::result::Result<T, ReportError>;
+
+/// An error for bad flags.
+pub fn bad_input(cause: impl Into<Message>, fix: impl Into<Message>) -> ReportError {
+    Diagnostic::new(cause).with_fix(fix).into()
+}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -20,93 +33,119 @@ pub enum Format {
     Json,
 }
 
-/// A subcommand's result, apart from its findings.
-pub trait Report {
-    fn text(&self) -> String;
-    fn json(&self) -> impl Serialize;
-}
-
-#[derive(Serialize)]
-struct Envelope<'a, T> {
-    format: u32,
-    findings: Vec<JsonFinding<'a>>,
-    #[serde(flatten)]
-    report: T,
-}
-
-#[derive(Serialize)]
-struct JsonFinding<'a> {
-    code: &'a str,
-    severity: String,
-    message: &'a str,
-    fix: &'a str,
-}
-
-pub fn print(
-    report: &impl Report,
-    findings: &[Finding],
+/// Prints in the format that was asked for, with settings spelt as flags.
+pub struct Output {
     format: Format,
-) -> anyhow::Result<ExitCode> {
-    match format {
-        Format::Text => print_text(&(report.text() + &findings_text(findings)))?,
-        Format::Json => {
-            let findings = findings.iter().map(|finding| JsonFinding {
-                code: finding.code(),
-                severity: finding.severity().to_string(),
-                message: finding.message(),
-                fix: finding.fix(),
-            });
-            let envelope =
-                Envelope { format: 1, findings: findings.collect(), report: report.json() };
-            let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-            let written = serde_json::to_writer(&mut out, &envelope).map_err(io::Error::from);
-            finish(written.and_then(|()| out.write_all(b"\n")).and_then(|()| out.flush()))?;
-        }
-    }
-    Ok(exit_code(findings))
+    flags: FlagNames,
 }
 
-pub fn exit_code(findings: &[Finding]) -> ExitCode {
-    ExitCode::from(u8::from(findings.iter().any(|finding| finding.severity() == Severity::Error)))
+impl Output {
+    pub fn new(format: Format, flags: FlagNames) -> Self {
+        Self { format, flags }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.format == Format::Json
+    }
+
+    /// The syntax of a job file that is printed.
+    pub fn syntax(&self) -> Syntax {
+        if self.is_json() { Syntax::Json } else { Syntax::Toml }
+    }
+
+    /// The findings of `report`, as they are shown.
+    pub fn findings<T>(&self, report: &Report<T>) -> Vec<Finding> {
+        report.findings().iter().map(|finding| self.spelt(finding)).collect()
+    }
+
+    fn spelt(&self, finding: &Finding) -> Finding {
+        finding.spelt(|setting| self.flags.spell(setting))
+    }
+
+    /// Prints `report` as JSON, or as `text` and its findings. Returns the exit code.
+    pub fn print<T: Serialize>(
+        &self,
+        report: &Report<T>,
+        text: impl FnOnce(&T) -> String,
+    ) -> Result<u8> {
+        if self.is_json() {
+            return self.print_json(report);
+        }
+        let sections = [text(report.summary()), findings_text(&self.findings(report))];
+        print_text(&paragraphs(sections))?;
+        Ok(exit_code(report))
+    }
+
+    /// Streams the JSON, which for a large plan can run to gigabytes. Returns the exit code.
+    pub fn print_json<T: Serialize>(&self, report: &Report<T>) -> Result<u8> {
+        let spelt = report.spelt(|setting| self.flags.spell(setting));
+        let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+        let written = serde_json::to_writer(&mut out, &spelt).map_err(io::Error::from);
+        unless_pipe_closed(written.and_then(|()| out.write_all(b"\n")).and_then(|()| out.flush()))?;
+        Ok(exit_code(report))
+    }
+
+    /// For when standard output holds a file in place of the report. Returns the exit code.
+    pub fn print_findings_to_stderr<T>(&self, report: &Report<T>) -> u8 {
+        print_to_stderr(&findings_text(&self.findings(report)));
+        exit_code(report)
+    }
+
+    /// Prints this process's part of the report of a job, and waits for the other ranks.
+    pub fn print_outcome<T: Serialize>(
+        &self,
+        outcome: Outcome<T>,
+        text: impl FnOnce(&T) -> String,
+    ) -> Result<u8> {
+        if outcome.shows_report() {
+            self.print(outcome.report(), text)?;
+        } else {
+            let errors: Vec<Finding> = outcome.errors_to_show().map(|it| self.spelt(it)).collect();
+            print_to_stderr(&findings_text(&errors));
+        }
+        Ok(exit_code(&outcome.finish()))
+    }
+
+    /// Explains bad input on standard error. Returns the exit code.
+    pub fn refuse(&self, error: &ReportError) -> u8 {
+        let style = severity_style(Severity::Error);
+        let explanation = error.to_text(|setting| self.flags.spell(setting));
+        print_to_stderr(&format!("{style}error{style:#}: {explanation}\n"));
+        BAD_INPUT
+    }
+}
+
+fn exit_code<T>(report: &Report<T>) -> u8 {
+    if report.has_errors() { FOUND_AN_ERROR } else { DONE }
 }
 
 /// Writes in one piece, so that ranks that share a terminal do not interleave.
-pub fn print_text(text: &str) -> anyhow::Result<()> {
-    let text = styled_for(anstream::AutoStream::choice(&io::stdout()), text);
+pub fn print_text(text: &str) -> Result<()> {
+    let text = styled_for(AutoStream::choice(&io::stdout()), text);
     let mut out = io::stdout().lock();
-    finish(out.write_all(text.as_bytes()).and_then(|()| out.flush()))
+    unless_pipe_closed(out.write_all(text.as_bytes()).and_then(|()| out.flush()))
 }
 
-/// Explains bad input on standard error.
-pub fn refuse(error: &anyhow::Error) -> ExitCode {
-    let style = severity_style(Severity::Error);
-    complain(&format!("{style}error{style:#}: {error:#}\n"));
-    ExitCode::from(2)
-}
-
-/// For a rank that leaves standard output to rank 0.
-pub fn print_aside(findings: &[Finding]) {
-    complain(findings_text(findings).trim_start());
-}
-
-fn complain(text: &str) {
-    let text = styled_for(anstream::AutoStream::choice(&io::stderr()), text);
-    // With standard error gone, the exit code is all that is left to say it.
+fn print_to_stderr(text: &str) {
+    let text = styled_for(AutoStream::choice(&io::stderr()), text);
+    // If standard error is closed, there is nowhere left to report that.
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-fn styled_for(choice: anstream::ColorChoice, text: &str) -> String {
+fn styled_for(choice: ColorChoice, text: &str) -> String {
     match choice {
-        anstream::ColorChoice::Never => anstream::adapter::strip_str(text).to_string(),
+        ColorChoice::Never => anstream::adapter::strip_str(text).to_string(),
         _ => text.to_owned(),
     }
 }
 
-/// A reader that stopped early, such as `head`, got what it wanted.
-fn finish(written: io::Result<()>) -> anyhow::Result<()> {
+/// A closed pipe is no error: a reader such as `head` stopped because it had what it wanted.
+fn unless_pipe_closed(written: io::Result<()>) -> Result<()> {
     match written {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Diagnostic::new(format!("cannot write to standard output: {error}")).into())
+        }
+        _ => Ok(()),
     }
 }
 
@@ -120,23 +159,15 @@ fn severity_style(severity: Severity) -> Style {
 }
 
 fn findings_text(findings: &[Finding]) -> String {
-    let lines = findings.iter().map(|finding| {
-        let (severity, style) = (finding.severity(), severity_style(finding.severity()));
-        format!(
-            "{style}{severity}[{}]{style:#}: {}\n  fix: {}\n",
-            finding.code(),
-            finding.message(),
-            finding.fix()
-        )
-    });
-    let lines: String = lines.collect();
-    if lines.is_empty() { lines } else { format!("\n{lines}") }
-}
-
-/// Rows in aligned columns, with no rules and no trailing space.
-pub fn columns(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.lines().map(|line| format!("{}\n", line.trim_end())).collect()
+    let mut text = String::new();
+    for finding in findings {
+        let severity = finding.severity();
+        let style = severity_style(severity);
+        text += &format!("{style}{severity}[{}]{style:#}: {}\n", finding.code(), finding.message());
+        if !finding.fix().is_empty() {
+            let label = if finding.needs_fix() { "fix" } else { "hint" };
+            text += &format!("  {label}: {}\n", finding.fix());
+        }
+    }
+    text
 }

@@ -1,15 +1,17 @@
-//! `meshplan schema`. The sources are in `schemas/`, and tests hold them to the real output and to
-//! the reader of job files.
+//! `meshplan schema`.
 
-use std::process::ExitCode;
+use fsdp::report::{MergeSummary, TrainSummary};
+use meshplan::{
+    Job,
+    report::{
+        AxesSummary, Catalogue, CheckSummary, DoctorSummary, EnvSummary, EstimateSummary,
+        ExportSummary, PlanSummary, Report, SearchSummary,
+    },
+};
+use schemars::JsonSchema;
+use serde_json::Value;
 
-use anyhow::{Context, Result};
-use serde_json::{Map, Value, json};
-
-use crate::output;
-
-/// The definitions that several schemas use.
-const SHARED: &str = include_str!("../schemas/shared.json");
+use crate::output::{DONE, Result, print_text};
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -50,90 +52,34 @@ pub enum Name {
     Export,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    output::print_text(&format!("{:#}\n", args.name.schema()?))?;
-    Ok(ExitCode::SUCCESS)
-}
-
-impl Name {
-    fn source(self) -> &'static str {
-        match self {
-            Self::Job => unreachable!("the library derives it"),
-            Self::Plan => include_str!("../schemas/plan.json"),
-            Self::Env => include_str!("../schemas/env.json"),
-            Self::Axes => include_str!("../schemas/axes.json"),
-            Self::Check => include_str!("../schemas/check.json"),
-            Self::Train => include_str!("../schemas/train.json"),
-            Self::Doctor => include_str!("../schemas/doctor.json"),
-            Self::Estimate => include_str!("../schemas/estimate.json"),
-            Self::Search => include_str!("../schemas/search.json"),
-            Self::Export => include_str!("../schemas/export.json"),
-        }
-    }
-
-    /// One document that refers to no other and has only standard keywords.
-    pub fn schema(self) -> Result<Value> {
-        if let Self::Job = self {
-            return Ok(meshplan::Job::json_schema());
-        }
-        let mut schema: Value = serde_json::from_str(self.source())?;
-        let mut used = Map::new();
-        expand(&mut schema, &serde_json::from_str(SHARED)?, &mut used)?;
-        for (name, definition) in used {
-            schema["$defs"][name] = definition;
-        }
-        Ok(schema)
-    }
-}
-
-/// Points each reference to `shared.json` at a copy in `used`, and turns each `x-names` into a pattern.
-fn expand(node: &mut Value, shared: &Value, used: &mut Map<String, Value>) -> Result<()> {
-    let keywords = match node {
-        Value::Array(items) => return items.iter_mut().try_for_each(|it| expand(it, shared, used)),
-        Value::Object(keywords) => keywords,
-        _ => return Ok(()),
+pub fn run(args: &Args) -> Result<u8> {
+    let schema = match args.name {
+        Name::Job => Job::json_schema(),
+        Name::Plan => schema_of::<PlanSummary>("plan"),
+        Name::Env => schema_of::<EnvSummary>("env"),
+        Name::Axes => schema_of::<AxesSummary>("axes"),
+        Name::Check => schema_of::<CheckSummary>("check"),
+        Name::Train => schema_of::<Either<TrainSummary, MergeSummary>>("train"),
+        Name::Doctor => schema_of::<DoctorSummary>("doctor"),
+        Name::Estimate => schema_of::<Either<EstimateSummary, Catalogue>>("estimate"),
+        Name::Search => schema_of::<SearchSummary>("search"),
+        Name::Export => schema_of::<ExportSummary>("export"),
     };
-    let reference = keywords.get("$ref").and_then(Value::as_str);
-    if let Some(name) = reference.and_then(|it| it.strip_prefix("shared.json#/$defs/")) {
-        let name = name.to_owned();
-        let found = shared["$defs"].get(&name);
-        let mut definition = found.with_context(|| format!("shared.json lacks {name}"))?.clone();
-        expand(&mut definition, shared, used)?;
-        keywords["$ref"] = json!(format!("#/$defs/{name}"));
-        used.insert(name, definition);
-    }
-    if let Some(names) = keywords.remove("x-names") {
-        let names = serde_json::from_value::<Names>(names)?.pattern(&keywords["examples"]);
-        keywords.insert("pattern".to_owned(), names.into());
-    }
-    keywords.values_mut().try_for_each(|it| expand(it, shared, used))
+    print_text(&format!("{schema:#}\n"))?;
+    Ok(DONE)
 }
 
-/// The spellings that a key takes besides its `examples`.
-#[derive(serde::Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Names {
-    aliases: Vec<String>,
-    /// The punctuation that does not count, as the inside of a character class.
-    ignoring: String,
-    /// A pattern for values that are no names.
-    or: Option<String>,
+fn schema_of<Summary: JsonSchema>(subcommand: &str) -> Value {
+    let mut schema = Report::<Summary>::json_schema();
+    schema["title"] = format!("meshplan {subcommand} --format json").into();
+    schema
 }
 
-impl Names {
-    /// JSON Schema has no flag for letter case, so each letter is a class.
-    fn pattern(&self, examples: &Value) -> String {
-        let gap = format!("[{}]*", self.ignoring);
-        let spelling = |name: &str| -> String {
-            let class = |c: char| match c {
-                '0'..='9' => format!("{c}{gap}"),
-                _ => format!("[{c}{}]{gap}", c.to_ascii_uppercase()),
-            };
-            gap.clone()
-                + &String::from_iter(name.chars().filter(char::is_ascii_alphanumeric).map(class))
-        };
-        let names = examples.as_array().into_iter().flatten().filter_map(Value::as_str);
-        let names = names.chain(self.aliases.iter().map(String::as_str));
-        format!("^(?:{})$", Vec::from_iter(names.map(spelling).chain(self.or.clone())).join("|"))
-    }
+// For a subcommand that prints another report with `--list` or `--merge`.
+#[derive(JsonSchema)]
+#[serde(untagged)]
+#[allow(dead_code, reason = "only its schema is used")]
+enum Either<Usual, Other> {
+    Usual(Usual),
+    Other(Other),
 }

@@ -65,6 +65,7 @@ pub struct Estimate {
 /// Eight in ten published runs measured between `low` and `high` times their estimate, when they
 /// were left out of the fit.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Band {
     /// The 10th percentile.

@@ -9,6 +9,7 @@ use crate::CostError;
 
 /// A GPU of the catalogue. [`Hardware`](crate::Hardware) can override each figure.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Gpu {
     /// Such as `H100`. A part that differs only in its memory is `H100-64GB`.

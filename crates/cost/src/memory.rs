@@ -19,6 +19,7 @@ const MASTER_BYTES: f64 = 4.0;
 
 /// The memory of the fullest GPU, in bytes. The items from `parameters` to `context` sum to `total`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Memory {
     /// Everything.

@@ -23,6 +23,7 @@ const ACCUMULATE_BYTES: f64 = 10.0;
 
 /// The time of one optimizer step. `compute`, `launch`, `communication` and `bubble` sum to `seconds`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Step {
     /// The whole step.

@@ -16,11 +16,16 @@ use crate::{
 
 /// The calls of one collective over one axis, in one step, on a rank of the first pipeline stage.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Traffic {
     /// The axis or view of the plan.
     pub axis: &'static str,
     /// What is called.
+    #[cfg_attr(feature = "schemars", schemars(with = "String"))]
+    #[cfg_attr(feature = "schemars", schemars(extend("examples" = [
+        "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send"
+    ])))]
     pub collective: Collective,
     /// The ranks in the group.
     pub group_size: u32,

@@ -28,6 +28,8 @@ mod layout;
 mod model;
 mod options;
 mod reduce;
+#[cfg(feature = "report")]
+pub mod report;
 mod schedule;
 mod step;
 pub mod transformer;

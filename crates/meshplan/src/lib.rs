@@ -4,7 +4,8 @@
 //! into a [`Plan`]. A [`Launch`] reads the cluster from a launcher's variables, and a `Job`
 //! (feature `files`, on by default) reads both from a file. An `OpenMesh` (feature `comm`, on by
 //! default) holds one rank's communicators for a plan. An [`AxisMap`] takes a model's logical
-//! axes to each rank's slice of a tensor.
+//! axes to each rank's slice of a tensor. The module `report` gives the answer of each subcommand
+//! of the `meshplan` command as data.
 //!
 //! ```
 //! use meshplan::{Cluster, Rank, Request, Strategy};
@@ -21,14 +22,20 @@
 mod check;
 #[cfg(feature = "draw")]
 pub mod draw;
+#[cfg(feature = "files")]
+pub mod driver;
 #[cfg(feature = "export")]
 pub mod export;
 #[cfg(feature = "files")]
 mod io;
 #[cfg(feature = "files")]
 mod job;
+#[cfg(feature = "files")]
+pub mod report;
 #[cfg(feature = "comm")]
 mod reshard;
+#[cfg(any(feature = "comm", feature = "files"))]
+mod shown;
 
 pub use axes::*;
 #[cfg(feature = "comm")]
@@ -77,6 +84,10 @@ struct Doctor;
 #[cfg(all(doctest, feature = "files"))]
 #[doc = include_str!("../../../docs/estimates.md")]
 struct Estimates;
+
+#[cfg(all(doctest, feature = "files"))]
+#[doc = include_str!("../../../docs/reports.md")]
+struct Reports;
 
 #[cfg(all(doctest, feature = "export"))]
 #[doc = include_str!("../../../docs/exports.md")]

@@ -50,10 +50,11 @@ pub fn reshard<B: Backend, T: Element, D: Dimension>(
     stream: &Stream<B>,
 ) -> Result<ArrayD<T>, ReshardError> {
     steps.source().check_local(shard.shape(), mesh.rank())?;
-    steps
-        .steps()
-        .iter()
-        .try_fold(shard.to_owned().into_dyn(), |held, step| run_step(mesh, step, &held, stream))
+    let mut held = shard.to_owned().into_dyn();
+    for step in steps.steps() {
+        held = run_step(mesh, step, &held, stream)?;
+    }
+    Ok(held)
 }
 
 fn run_step<B: Backend, T: Element>(
@@ -63,7 +64,8 @@ fn run_step<B: Backend, T: Element>(
     stream: &Stream<B>,
 ) -> Result<ArrayD<T>, ReshardError> {
     let rank = mesh.rank();
-    let (before, after) = (step.before().shard(rank)?, step.after().shard(rank)?);
+    let before = step.before().shard(rank)?;
+    let after = step.after().shard(rank)?;
     let mut result = ArrayD::default(IxDyn(after.shape()));
     if matches!(step.kind(), StepKind::Slice | StepKind::Pad | StepKind::KeepFirst) {
         if step.kind() != StepKind::KeepFirst
@@ -75,7 +77,8 @@ fn run_step<B: Backend, T: Element>(
     }
 
     // A block is what two shards have in common, flattened and padded to one length for all.
-    let (group, block) = (mesh.communicator_for(step.axis())?, step.block_len());
+    let block = step.block_len();
+    let group = mesh.communicator_for(step.axis())?;
     let members = step.axis().group(rank).map_err(AxesError::from)?;
     let of_members = |sharding: &axes::Sharding| {
         members.iter().map(|member| sharding.shard(member)).collect::<Result<Vec<_>, _>>()
@@ -91,7 +94,8 @@ fn run_step<B: Backend, T: Element>(
         outgoing.extend(overlap(held, &before, receiver));
         outgoing.resize((nth + 1) * block, T::default());
     }
-    let (input, output) = (mesh.allocate(outgoing.len())?, mesh.allocate(block * senders.len())?);
+    let input = mesh.allocate(outgoing.len())?;
+    let output = mesh.allocate(block * senders.len())?;
     mesh.upload(&outgoing, &input, stream)?;
     match step.kind() {
         StepKind::AllGather => group.all_gather(&input, &output, stream),
@@ -101,10 +105,10 @@ fn run_step<B: Backend, T: Element>(
     }?;
     let incoming = mesh.download(&output, stream)?;
     for (nth, sender) in senders.iter().enumerate() {
-        overlap_mut(&mut result, &after, sender)
-            .iter_mut()
-            .zip(&incoming[nth * block..])
-            .for_each(|(cell, &value)| *cell = value);
+        let mut part = overlap_mut(&mut result, &after, sender);
+        for (element, &value) in part.iter_mut().zip(&incoming[nth * block..]) {
+            *element = value;
+        }
     }
     Ok(result)
 }

@@ -1,20 +1,17 @@
 //! `meshplan axes`.
 
-mod report;
+mod text;
 
-use std::process::ExitCode;
-
-use anyhow::{Context, Result, anyhow, bail};
 use meshplan::{
-    AxisMap, Finding, Mesh, Rank, Reshard, Rules, Severity, Sharding, Spec,
-    text::{axis_sizes, quoted},
+    Diagnostic, MAX_RANKS, Mesh, Rank, Rules,
+    report::{self, AxesOptions},
 };
-use report::AxesReport;
+use util::{parse, text::quoted};
 
 use crate::{
     job_args::JobArgs,
-    output::{self, Format},
-    plan::rank,
+    output::{Output, Result, bad_input},
+    values::{self, list},
 };
 
 #[derive(clap::Args)]
@@ -27,7 +24,7 @@ pub struct Args {
     #[arg(long)]
     no_default_rules: bool,
     /// Mesh axes that the code already handles by hand
-    #[arg(long, value_name = "AXES", value_delimiter = ',')]
+    #[arg(long, value_name = "AXES")]
     manual: Vec<String>,
     /// The logical name of each dim of a tensor, with _ for none
     #[arg(long, value_name = "NAMES")]
@@ -42,19 +39,20 @@ pub struct Args {
     #[arg(long, requires = "shape")]
     exact: bool,
     /// Show only this rank's shard
-    #[arg(long, value_name = "R", value_parser = rank, requires = "shape")]
+    #[arg(long, value_name = "R", value_parser = values::rank, requires = "shape")]
     rank: Option<Rank>,
     /// Mesh axes over which the tensor is a partial sum
-    #[arg(long, value_name = "AXES", value_delimiter = ',')]
+    #[arg(long, value_name = "AXES")]
     partial: Vec<String>,
     /// Show the steps to this spec: each dim's mesh axes, such as a+b,_
     #[arg(long, value_name = "SPEC", requires = "shape")]
     to: Option<String>,
     /// The size of an element, for the bytes of those steps
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..))]
     element_bytes: u8,
     #[command(flatten)]
-    job: JobArgs,
+    pub job: JobArgs,
 }
 
 const EXAMPLES: &str = "\
@@ -65,127 +63,93 @@ Examples:
   meshplan axes --mesh data=2,model=4 --rule batch=data --rule embed=model --names batch,_,embed --shape 8,128,10
   meshplan axes --nodes 2 --devices-per-node 8 --tp 2 --names embed,mlp --shape 4096,14336 --to _,tp";
 
-/// The entries of a list, none if it is empty.
-fn entries(list: &str, separator: char) -> impl Iterator<Item = &str> {
-    list.split(separator).map(str::trim).filter(move |_| !list.trim().is_empty())
-}
-
-pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
-    let (mesh, rules, mut found) = mesh_and_rules(args)?;
-    // Of a plan's findings, only the warnings bear on the mesh that is shown here.
-    found.retain(|finding| finding.severity() > Severity::Note);
-    let manual = args.manual.iter().map(|axis| axis.trim());
-    let map = AxisMap::builder()
-        .mesh(mesh.as_ref())
-        .manual(manual)
-        .rules(&rules)
+pub fn run(args: &Args, output: &Output) -> Result<u8> {
+    let mut options = AxesOptions::new(rules(&args.rules)?)
+        .default_rules(!args.no_default_rules)
+        .manual(axis_names(&args.manual))
         .strict(args.strict)
-        .build()?;
-
-    let shape = args.shape.as_deref().map(parse_shape).transpose()?;
-    let mut names: Vec<Option<&str>> = entries(args.names.as_deref().unwrap_or(""), ',')
-        .map(|name| Some(name).filter(|&name| name != "_"))
-        .collect();
-    if let Some(dim) = names.iter().position(|&name| name == Some("")) {
-        bail!("the name of dim {dim} is empty; write _ for a dim with no name");
+        .names(dim_names(args.names.as_deref().unwrap_or_default())?)
+        .partial(axis_names(&args.partial))
+        .shape(args.shape.as_deref().map(shape).transpose()?)
+        .exact(args.exact)
+        .rank(args.rank)
+        .reshard_to(args.to.as_deref().map(spec))
+        .element_bytes(args.element_bytes.into());
+    if args.job.has_more_than_mesh() {
+        options = options.job(args.job.job()?);
+    } else if let Some(axes) = &args.job.mesh {
+        options = options.mesh(mesh_without_cluster(axes)?);
     }
-    names.resize(names.len().max(shape.as_ref().map_or(0, Vec::len)), None);
-    let spec = map.spec(names.iter().copied())?.with_partial(&args.partial)?;
-
-    let lay_out = |spec: &Spec, shape: &[usize]| {
-        if args.exact { Sharding::exact(spec, shape) } else { Sharding::new(spec, shape) }
-    };
-    let sharding = shape.map(|shape| lay_out(&spec, &shape)).transpose()?;
-    let reshard = sharding.as_ref().zip(args.to.as_deref()).map(|(source, target)| {
-        let dims = entries(target, ',').map(|axes| entries(axes, '+').filter(|&axis| axis != "_"));
-        Reshard::new(source, &lay_out(&Spec::new(spec.mesh(), dims)?, source.shape())?)
-    });
-    let report = AxesReport {
-        decisions: map.explain(names.iter().copied())?,
-        constraint: map.constraint(names.iter().copied())?,
-        has_manual_axes: !args.manual.is_empty(),
-        reshard: reshard.transpose().context("`--to`")?,
-        element_bytes: args.element_bytes.into(),
-        rank: args.rank.map(|rank| spec.mesh().coord_of(rank).map(|_| rank)).transpose()?,
-        sharding,
-        spec,
-        map,
-    };
-    found.extend(findings(&report));
-    output::print(&report, &found, format)
+    output.print(&report::axes(&options)?, |summary| text::render(summary, args))
 }
 
-fn mesh_and_rules(args: &Args) -> Result<(Option<Mesh>, Rules, Vec<Finding>)> {
-    let given = args.rules.iter().try_fold(Rules::new(), |rules, rule| {
-        let (logical, axes) = rule.split_once('=').filter(|(logical, _)| !["", "_"].contains(&logical.trim())).ok_or_else(|| {
-            anyhow!("the rule {} is not LOGICAL=AXIS; write it like embed=a+b, or embed= to replicate", quoted(rule))
-        })?;
-        anyhow::Ok(rules.rule(logical.trim(), entries(axes, '+')))
-    })?;
-    if args.job.describes_a_job() {
-        let job = args.job.job()?;
-        let plan = args.job.resolve(&job, None)?;
-        return Ok((
-            Some(plan.mesh().clone()),
-            if args.no_default_rules { given } else { given.then(&job.rules(&plan)?) },
-            args.job.findings(&plan),
-        ));
+fn rules(texts: &[String]) -> Result<Rules> {
+    let mut rules = Rules::new();
+    for text in texts {
+        match text.split_once('=').map(|(logical, axes)| (logical.trim(), axes)) {
+            Some((logical, axes)) if !["", "_"].contains(&logical) => {
+                rules = rules.rule(logical, summands(axes));
+            }
+            _ => {
+                let cause = format!("the rule {} is not LOGICAL=AXIS", quoted(text));
+                return Err(bad_input(cause, "write it like embed=a+b, or embed= to replicate"));
+            }
+        }
     }
-    let Some(axes) = args.job.mesh.as_deref() else { return Ok((None, given, Vec::new())) };
-    let sized = |(name, size): (String, Option<u32>)| match size {
-        Some(size) => Ok((name, size)),
-        None => Err(anyhow!(
-            "nothing gives the size of axis {}; give it one, or describe the cluster too",
-            quoted(&name)
+    Ok(rules)
+}
+
+/// The axes of `a+b`, or none of an empty text.
+fn summands(text: &str) -> impl Iterator<Item = &str> {
+    text.split('+').map(str::trim).filter(move |_| !text.trim().is_empty())
+}
+
+fn axis_names(lists: &[String]) -> Vec<String> {
+    lists.iter().flat_map(|text| list(text)).map(str::to_owned).collect()
+}
+
+fn dim_names(text: &str) -> Result<Vec<Option<String>>> {
+    let name = |(dim, name)| match name {
+        "" => Err(bad_input(
+            format!("the name of dim {dim} is empty"),
+            "write _ for a dim with no name",
         )),
+        "_" => Ok(None),
+        name => Ok(Some(name.to_owned())),
     };
-    let axes = if axes.trim().is_empty() {
-        Vec::new()
-    } else {
-        axis_sizes(axes).map_err(|problem| anyhow!(problem))?
-    };
-    Ok((
-        Some(Mesh::new(axes.into_iter().map(sized).collect::<Result<Vec<_>>>()?)?),
-        given,
-        Vec::new(),
-    ))
+    list(text).enumerate().map(name).collect()
 }
 
-fn parse_shape(shape: &str) -> Result<Vec<usize>> {
-    let size = |(dim, size): (usize, &str)| {
-        size.parse().map_err(|_| {
-            anyhow!(
-                "dim {dim} of `--shape` is {}; use whole numbers from 0, separated by commas",
-                quoted(size)
-            )
+fn shape(text: &str) -> Result<Vec<usize>> {
+    let size = |(dim, text)| {
+        let size = parse::size(text).ok().and_then(|size| usize::try_from(size).ok());
+        size.ok_or_else(|| {
+            let cause = format!("dim {dim} of `--shape` is {}", quoted(text));
+            bad_input(cause, "use whole numbers from 0, separated by commas")
         })
     };
-    entries(shape, ',').enumerate().map(size).collect()
+    list(text).enumerate().map(size).collect()
 }
 
-fn findings(report: &AxesReport) -> Vec<Finding> {
-    let unsettled = report
-        .decisions
-        .iter()
-        .enumerate()
-        .filter(|(_, decision)| decision.winner().is_none() && !report.map.is_empty());
-    let mut findings = Vec::from_iter(unsettled.filter_map(|(dim, decision)| {
-        let message =
-            format!("dim {dim} ({}) is replicated: {decision}", quoted(decision.logical()?));
-        let (code, fix) = match decision.verdicts() {
-            [] => ("unknown-logical-axis", "add a rule for it, even one that replicates"),
-            _ => ("lost-claim", "add a rule with other axes, or one that replicates"),
+/// Each dim's mesh axes, from `a+b,_`.
+fn spec(text: &str) -> Vec<Vec<String>> {
+    let axes = |dim| summands(dim).filter(|&axis| axis != "_").map(str::to_owned).collect();
+    list(text).map(axes).collect()
+}
+
+fn mesh_without_cluster(text: &str) -> Result<Mesh> {
+    let mut axes = Vec::new();
+    if !text.trim().is_empty() {
+        let invalid = |fix: parse::Invalid| {
+            Diagnostic::new(format!("`--mesh` is {}", quoted(text))).with_fix(fix.to_string())
         };
-        Some(Finding::new(Severity::Note, code, message, fix))
-    }));
-    if report.reshard.as_ref().is_some_and(|reshard| !reshard.is_cheapest()) {
-        let message = "too many axes move to search every way, so these steps may send more than needed, through larger shards";
-        findings.push(Finding::new(
-            Severity::Note,
-            "reshard-not-searched",
-            message,
-            "reshard a few axes at a time",
-        ));
+        for (name, size) in parse::axis_sizes(text, MAX_RANKS).map_err(invalid)? {
+            let Some(size) = size else {
+                let cause = format!("nothing gives the size of axis {}", quoted(&name));
+                return Err(bad_input(cause, "give it one, or describe the cluster too"));
+            };
+            axes.push((name, size));
+        }
     }
-    findings
+    Ok(Mesh::new(axes)?)
 }

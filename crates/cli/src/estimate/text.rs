@@ -1,42 +1,47 @@
 //! The text of `meshplan estimate`: a headline, then memory, time and traffic.
 
 use meshplan::{
-    cost::{
-        Estimate, Gpu, Model,
-        text::{bytes, params, seconds},
-    },
-    text::{counted, factors},
+    cost::{Estimate, Gpu},
+    report::{Catalogue, Degrees, EstimateSummary},
+};
+use util::text::{bytes, counted, factors, params, seconds};
+
+use crate::{
+    output::BOLD,
+    table::{columns, indented, paragraphs, table},
 };
 
-use super::EstimateReport;
-use crate::output::{BOLD, columns};
+/// The characters of a bar that stands for the whole.
+const BAR_WIDTH: f64 = 24.0;
+/// Items under this share of the whole are not shown.
+const MIN_SHARE: f64 = 1e-3;
 
-const BAR: f64 = 24.0;
-
-pub(super) fn render(report: &EstimateReport) -> String {
-    let estimate = &report.estimate;
-    let mut sections = vec![headline(report), memory(report), step(estimate)];
-    sections.extend((!estimate.traffic.is_empty()).then(|| traffic(estimate)));
-    sections.push(error_bands(estimate));
-    sections.join("\n")
+pub fn render(summary: &EstimateSummary) -> String {
+    let estimate = summary.estimate();
+    paragraphs([
+        headline(summary),
+        memory(summary),
+        step(estimate),
+        traffic(estimate),
+        error_bands(estimate),
+    ])
 }
 
-fn headline(EstimateReport { plan, gpu, estimate }: &EstimateReport) -> String {
-    let axes = plan.mesh().axes().iter().chain(plan.axis("ep").ok());
-    let used = axes.filter(|axis| axis.size() > 1 || axis.name() == "dp_shard");
-    let (experts, used): (Vec<_>, Vec<_>) =
-        used.map(|axis| (axis.name(), axis.size())).partition(|axis| axis.0 == "ep");
+fn headline(summary: &EstimateSummary) -> String {
+    let plan = summary.plan();
+    let estimate = summary.estimate();
+    let degrees = Degrees::of(plan);
+    let experts = if degrees.ep > 1 { format!(", with ep {}", degrees.ep) } else { String::new() };
     format!(
-        "{BOLD}{} parameters on {} × {}{BOLD:#}, {}: {}{}\n\
+        "{BOLD}{} parameters on {} × {}{BOLD:#}, {}: {}{experts}\n\
          global batch {} = {} × micro-batch {} × {}; recompute {}\n",
         params(estimate.params),
         plan.cluster().world(),
-        gpu.name,
+        summary.gpu().name,
         plan.strategy().unwrap_or_default(),
-        factors(used),
-        experts.first().map_or(String::new(), |(_, size)| format!(", with ep {size}")),
+        factors(plan.main_axes().map(|axis| (axis.name(), axis.size()))),
         estimate.global_batch,
-        counted(plan.axis("dp").map_or(1, |axis| axis.size()), "data rank"),
+        counted(degrees.replicate * degrees.shard, "data rank"),
         estimate.micro_batch,
         counted(estimate.grad_accum, "accumulation step"),
         estimate.recompute,
@@ -44,37 +49,41 @@ fn headline(EstimateReport { plan, gpu, estimate }: &EstimateReport) -> String {
 }
 
 /// The items that matter, each with a bar for its share.
-fn shares<const N: usize>(items: [(&str, f64); N], show: impl Fn(f64) -> String) -> String {
-    let total: f64 = items.iter().map(|item| item.1).sum();
-    let row = |(name, amount): (&str, f64)| {
-        let bar = "█".repeat((BAR * amount / total).round() as usize);
-        vec![format!("  {name}"), format!("{:>10}", show(amount)), bar]
+fn bar_chart(items: &[(&str, f64)], show: impl Fn(f64) -> String) -> String {
+    let total: f64 = items.iter().map(|(_, amount)| amount).sum();
+    let row = |&(name, amount): &(&str, f64)| {
+        let bar = "█".repeat((BAR_WIDTH * amount / total).round() as usize);
+        [name.to_owned(), format!("{:>10}", show(amount)), bar]
     };
-    columns(items.into_iter().filter(|item| item.1 > 1e-3 * total).map(row))
+    indented(&columns(items.iter().filter(|(_, amount)| *amount > MIN_SHARE * total).map(row)))
 }
 
-fn memory(report: &EstimateReport) -> String {
-    let (memory, fits) = (&report.estimate.memory, report.estimate.fits);
-    let piped = report.plan.axis("pp").is_ok_and(|pp| pp.size() > 1);
+fn memory(summary: &EstimateSummary) -> String {
+    let Estimate { memory, fits, .. } = summary.estimate();
+    let stage = match Degrees::of(summary.plan()).pp {
+        1 => String::new(),
+        _ => format!(" (stage {}, the fullest)", memory.stage),
+    };
     let items = [
         ("parameters", memory.parameters),
         ("gradients", memory.gradients),
         ("optimizer", memory.optimizer),
-        ("gathered units", memory.gathered),
+        ("unsharded layers", memory.gathered),
         ("activations", memory.activations),
-        ("others in flight", memory.pipeline),
+        ("other micro-batches", memory.pipeline),
         ("logits", memory.logits),
         ("allocator slack", memory.slack),
-        ("communicators", memory.communicators),
+        ("NCCL buffers", memory.communicators),
         ("CUDA context", memory.context),
     ];
     format!(
-        "{BOLD}Memory: {} of {}, {}{BOLD:#}{}\n{}",
+        "{BOLD}Memory: {} of {}, {}{BOLD:#}{stage}\n{}",
         bytes(memory.total),
         bytes(memory.capacity),
-        if fits { "fits" } else { "does not fit" },
-        if piped { format!(" (stage {}, the fullest)", memory.stage) } else { String::new() },
-        shares(items.map(|(name, amount)| (name, amount as f64)), |amount| bytes(amount as u64)),
+        if *fits { "fits" } else { "does not fit" },
+        bar_chart(&items.map(|(name, amount)| (name, amount as f64)), |amount| bytes(
+            amount as u64
+        )),
     )
 }
 
@@ -83,7 +92,7 @@ fn step(estimate: &Estimate) -> String {
     let items = [
         ("compute", step.compute),
         ("kernel launches", step.launch),
-        ("exposed traffic", step.communication),
+        ("exposed communication", step.communication),
         ("pipeline bubble", step.bubble),
     ];
     format!(
@@ -92,15 +101,17 @@ fn step(estimate: &Estimate) -> String {
         if estimate.fits { "" } else { " if it fitted" },
         step.tokens_per_s_per_gpu,
         100.0 * step.mfu,
-        shares(items, seconds),
+        bar_chart(&items, seconds),
     )
 }
 
 fn traffic(estimate: &Estimate) -> String {
-    let head = ["  axis", "collective", "ranks", "calls", "bytes", "time"].map(str::to_owned);
+    if estimate.traffic.is_empty() {
+        return String::new();
+    }
     let rows = estimate.traffic.iter().map(|row| {
-        vec![
-            format!("  {}", row.axis),
+        [
+            row.axis.to_owned(),
             row.collective.to_string(),
             row.group_size.to_string(),
             row.count.to_string(),
@@ -108,27 +119,28 @@ fn traffic(estimate: &Estimate) -> String {
             seconds(row.seconds),
         ]
     });
-    format!("{BOLD}Traffic of a step{BOLD:#}\n{}", columns([head.to_vec()].into_iter().chain(rows)))
+    let rows = table(&["axis", "collective", "ranks", "calls", "bytes", "time"], rows);
+    format!("{BOLD}Traffic of a step{BOLD:#}\n{}", indented(&rows))
 }
 
 pub fn error_bands(estimate: &Estimate) -> String {
-    let (time, memory) = (estimate.seconds_band, estimate.memory_band);
     let step = |factor| seconds(estimate.step.seconds * factor);
     let peak = |factor| bytes((estimate.memory.total as f64 * factor) as u64);
     format!(
-        "Accuracy: going by 8 in 10 published runs, expect {} to {} a step, and {} to {}.\n",
-        step(time.low),
-        step(time.high),
-        peak(memory.low),
-        peak(memory.high),
+        "Expect {} to {} a step, and {} to {} of memory.\n\
+         8 in 10 published runs were this close to their estimates.\n",
+        step(estimate.seconds_band.low),
+        step(estimate.seconds_band.high),
+        peak(estimate.memory_band.low),
+        peak(estimate.memory_band.high),
     )
 }
 
-pub(super) fn catalogue() -> String {
-    let head =
+pub fn catalogue(catalogue: &Catalogue) -> String {
+    let header =
         ["GPU", "GiB", "memory GB/s", "TFLOP/s", "fp8", "link GB/s", "NIC Gb/s a GPU", "source"];
     let row = |gpu: &Gpu| {
-        vec![
+        [
             gpu.name.to_owned(),
             gpu.memory_gib.to_string(),
             gpu.memory_gb_s.to_string(),
@@ -139,7 +151,6 @@ pub(super) fn catalogue() -> String {
             gpu.source.to_owned(),
         ]
     };
-    let rows =
-        [head.map(str::to_owned).to_vec()].into_iter().chain(Gpu::catalogue().iter().map(row));
-    format!("{}\nPresets: {}\n", columns(rows), Model::presets().collect::<Vec<_>>().join(", "))
+    let presets = format!("Presets: {}\n", catalogue.presets.join(", "));
+    paragraphs([table(&header, catalogue.gpus.iter().map(row)), presets])
 }

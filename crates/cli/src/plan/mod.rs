@@ -1,27 +1,22 @@
 //! `meshplan plan`.
 
-mod json;
 mod picture;
 mod text;
 
-use std::{
-    cmp::Reverse,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::path::{self, Path, PathBuf};
 
-use anyhow::{Result, bail};
-use meshplan::{Finding, Job, Launch, Plan, Rank, Severity, Syntax, draw, topo::NcclVersion};
-use serde::Serialize;
+use meshplan::{
+    Launch, Rank, draw,
+    report::{self, GroupListing, OutputFile, PlanOptions},
+    topo::NcclVersion,
+};
 
 use crate::{
+    files::{self, is_dash},
     job_args::JobArgs,
-    nvls,
-    output::{self, Format, Report},
+    output::{Output, Result, bad_input, print_text},
+    values,
 };
-
-/// Above this many ranks, JSON lists every group only when asked to.
-const MOST_RANKS_LISTED: u32 = 4096;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, after_help = EXAMPLES)]
@@ -33,11 +28,14 @@ pub struct Args {
     #[arg(long, value_name = "VERSION", requires = "from_env")]
     nccl: Option<NcclVersion>,
     /// Show the groups of this rank
-    #[arg(long, value_name = "R", value_parser = rank)]
+    #[arg(long, value_name = "R", value_parser = values::rank)]
     rank: Option<Rank>,
     /// List every group, however many ranks there are
     #[arg(long, conflicts_with = "rank")]
     groups: bool,
+    /// Also show the plan's fingerprint and each axis's group name, as the JSON always does
+    #[arg(long)]
+    hashes: bool,
     /// Save the plan, as JSON if FILE ends in .json and else as TOML; - prints it instead of the report
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -48,7 +46,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     svg: Option<PathBuf>,
     #[command(flatten)]
-    job: JobArgs,
+    pub job: JobArgs,
 }
 
 const EXAMPLES: &str = "\
@@ -58,125 +56,65 @@ Examples:
   meshplan plan --nodes 4 --devices-per-node 8 --html mesh.html --svg mesh.svg
   torchrun --nproc-per-node 2 --no-python meshplan plan --from-env";
 
-pub fn rank(text: &str) -> Result<Rank, &'static str> {
-    text.parse().map(Rank).map_err(|_| "use a whole number from 0 to one less than the world size")
-}
-
-struct PlanReport {
-    plan: Plan,
-    /// The rank whose point of view to take.
-    rank: Option<Rank>,
-    listing: Listing,
-    launch: Option<Launch>,
-}
-
-/// Which groups to spell out.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Listing {
-    Nothing,
-    OfRank(Rank),
-    All,
-}
-
-pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
+pub fn run(args: &Args, output: &Output) -> Result<u8> {
     args.check_outputs()?;
+    let prints_a_file = args.outputs().any(|(_, path, _)| is_dash(path));
+    let listing = if args.groups {
+        GroupListing::All
+    } else if output.is_json() && !prints_a_file {
+        GroupListing::Auto
+    } else {
+        GroupListing::None
+    };
     let launch = args.from_env.then(Launch::from_env).transpose()?;
-    let job = args.job.job()?;
-    let plan = args.job.resolve(&job, launch.as_ref())?;
-    let rank = args.rank.or(launch.as_ref().map(Launch::rank));
-    rank.map(|rank| plan.cluster().node_of(rank)).transpose()?;
+    let options =
+        PlanOptions::new().launch(launch.clone()).nccl(args.nccl).rank(args.rank).groups(listing);
+    let report = report::plan(&args.job.job()?, &options)?;
 
-    let mut findings = args.job.findings(&plan);
-    findings.extend(launch.iter().flat_map(Launch::findings));
-    findings.extend(
-        launch.iter().filter_map(|launch| nvls::finding(launch, &plan, args.nccl, job.topology())),
-    );
-    findings.sort_by_key(|finding| Reverse(finding.severity()));
-
-    let mut printed = false;
+    let summary = report.summary();
     if let Some(path) = &args.html {
-        printed |= deliver(path, &draw::plan_html(&plan, args.rank, &findings)?)?;
+        files::write(
+            path,
+            &draw::plan_html(summary.plan(), args.rank, &output.findings(&report))?,
+        )?;
     }
     if let Some(path) = &args.svg {
-        printed |= deliver(path, &draw::plan_svg(&plan, args.rank))?;
+        files::write(path, &draw::plan_svg(summary.plan(), args.rank))?;
     }
-    match args.save.as_deref() {
-        Some(path) if path == Path::new("-") => {
-            let syntax = if format == Format::Json { Syntax::Json } else { Syntax::Toml };
-            output::print_text(&job.pinned_to(&plan)?.to_text(syntax)?)?;
-            printed = true;
+    match &args.save {
+        Some(path) if is_dash(path) => {
+            print_text(&summary.saved_plan()?.to_text(output.syntax())?)?
         }
-        Some(_) if output::exit_code(&findings) != ExitCode::SUCCESS => {}
-        Some(path) => job.pinned_to(&plan)?.save(path)?,
-        None => {}
+        Some(path) if !report.has_errors() => summary.saved_plan()?.save(path)?,
+        _ => {}
     }
-    if printed {
-        output::print_aside(&findings);
-        return Ok(output::exit_code(&findings));
+    if prints_a_file {
+        return Ok(output.print_findings_to_stderr(&report));
     }
-
-    let listing = match (args.rank, format) {
-        _ if args.groups => Listing::All,
-        (_, Format::Text) => Listing::Nothing,
-        (Some(rank), Format::Json) => Listing::OfRank(rank),
-        (None, Format::Json) if plan.cluster().world() <= MOST_RANKS_LISTED => Listing::All,
-        (None, Format::Json) => {
-            let message = format!("groups are not listed above {MOST_RANKS_LISTED} ranks");
-            findings.push(Finding::new(
-                Severity::Note,
-                "groups-omitted",
-                message,
-                "add `--rank R` or `--groups`",
-            ));
-            Listing::Nothing
-        }
-    };
-    output::print(&PlanReport { plan, rank, listing, launch }, &findings, format)
+    output.print(&report, |summary| text::render(summary, args, launch.as_ref()))
 }
 
 impl Args {
+    /// Each file to write, with its flag and its kind.
+    fn outputs(&self) -> impl Iterator<Item = (&'static str, &Path, OutputFile)> {
+        let all = [
+            ("--save", &self.save, OutputFile::SavedPlan),
+            ("--html", &self.html, OutputFile::Drawing),
+            ("--svg", &self.svg, OutputFile::Drawing),
+        ];
+        all.into_iter().filter_map(|(flag, path, kind)| Some((flag, path.as_deref()?, kind)))
+    }
+
     fn check_outputs(&self) -> Result<()> {
-        let outputs = [("save", &self.save), ("html", &self.html), ("svg", &self.svg)];
-        for (at, (flag, path)) in outputs.iter().enumerate() {
-            let Some(path) = path else { continue };
-            let whole = |path: &Path| std::path::absolute(path).ok();
-            let earlier = outputs[..at]
-                .iter()
-                .find(|(_, other)| other.as_deref().map(whole) == Some(whole(path)));
-            if let Some((other, _)) = earlier {
-                bail!("`--{other}` and `--{flag}` both write to {path:?}; give each its own file");
+        for (position, (flag, path, kind)) in self.outputs().enumerate() {
+            for (earlier_flag, earlier_path, _) in self.outputs().take(position) {
+                if path::absolute(earlier_path).ok() == path::absolute(path).ok() {
+                    let cause = format!("`{earlier_flag}` and `{flag}` both write to {path:?}");
+                    return Err(bad_input(cause, "give each its own file"));
+                }
             }
+            files::check_output(flag, path, kind, self.job.file.as_deref())?;
         }
-        if let Some(path) = &self.save {
-            let is_saved_plan = |path: &Path| Job::load(path).is_ok_and(|old| old.is_saved_plan());
-            self.job.check_output("--save", path, "saved plan", is_saved_plan)?;
-        }
-        self.html.iter().chain(&self.svg).try_for_each(|path| check_target(path))
-    }
-}
-
-/// Refuses to put a page or picture over a file of another kind.
-pub fn check_target(path: &Path) -> Result<()> {
-    if path == Path::new("-") { Ok(()) } else { Ok(draw::check_target(path)?) }
-}
-
-/// Saves a page or picture, or prints it for `-`. Says whether it printed.
-pub fn deliver(path: &Path, drawing: &str) -> Result<bool> {
-    let prints = path == Path::new("-");
-    if prints {
-        output::print_text(drawing)?;
-    } else {
-        draw::save(path, drawing)?;
-    }
-    Ok(prints)
-}
-
-impl Report for PlanReport {
-    fn text(&self) -> String {
-        text::render(self)
-    }
-
-    fn json(&self) -> impl Serialize {
-        json::PlanJson::new(self)
+        Ok(())
     }
 }

@@ -1,139 +1,153 @@
-//! The text of `meshplan plan`: a headline, the picture and the table of axes.
+//! The text of `meshplan plan`: a headline, the groups of each axis, and where they lie.
 
 use meshplan::{
-    Axis, Plan, Rank,
-    text::{counted, shown, shown_axes},
+    Axis, GradientGroups, Launch, Plan, Rank,
+    report::{PlanSummary, shown_views},
+};
+use util::text::{counted, shown};
+
+use super::{Args, picture};
+use crate::{
+    output::BOLD,
+    table::{labelled, paragraphs, table},
 };
 
-use super::{Listing, PlanReport, picture};
-use crate::output::{BOLD, columns};
+/// An axis's groups are listed until they take this many characters.
+const MAX_GROUPS_WIDTH: usize = 44;
 
-pub(super) fn render(report: &PlanReport) -> String {
-    let plan = &report.plan;
-    let axes: Vec<_> = shown_axes(plan).collect();
-    let views = shown_views(plan, &axes);
+pub fn render(summary: &PlanSummary, args: &Args, launch: Option<&Launch>) -> String {
+    let plan = summary.plan();
+    let axes: Vec<&Axis> = plan.main_axes().collect();
+    let views = shown_views(plan);
     let mut sections = vec![
-        headline(plan, &axes),
-        picture::render(plan, &axes, report.rank),
-        table(plan, &axes, &views, report.rank),
+        headline(plan, &axes, args.hashes),
+        axis_table(summary, &axes, &views, args.hashes),
+        picture::render(plan, &axes, summary.rank()),
     ];
-    sections.extend(report.rank.map(|rank| duties(report, &axes, rank)));
-    if report.listing == Listing::All {
+    if let Some(rank) = summary.rank() {
+        sections.push(rank_details(plan, rank, launch.filter(|launch| launch.rank() == rank)));
+    }
+    if args.groups {
         sections.extend(axes.iter().chain(&views).map(|axis| every_group(axis)));
     }
-    sections.join("\n")
+    paragraphs(sections)
 }
 
-/// The views that the user asked for, or that group the ranks in a new way.
-fn shown_views<'a>(plan: &'a Plan, axes: &[&'a Axis]) -> Vec<&'a Axis> {
-    let has_experts = plan.axis("ep").is_ok_and(|ep| ep.size() > 1);
-    let mut shown: Vec<&Axis> = Vec::new();
-    for view in plan.views() {
-        let new = view.size() > 1
-            && axes.iter().chain(&shown).all(|seen| seen.group_name() != view.group_name());
-        let wanted = match view.name() {
-            name if plan.added_views().any(|(added, _)| added == name) => true,
-            "ep" | "edp_shard" => has_experts,
-            "edp" => has_experts && new,
-            _ => new,
-        };
-        if wanted {
-            shown.push(view);
-        }
-    }
-    shown
-}
-
-fn headline(plan: &Plan, axes: &[&Axis]) -> String {
-    let across = |part: fn(&Axis) -> String| {
-        axes.iter().map(|axis| part(axis)).collect::<Vec<_>>().join(" × ")
-    };
-    let cluster = plan.cluster();
-    format!(
-        "{BOLD}{} mesh{BOLD:#} ({}){}: {} on {}\nfingerprint {}, {}\n",
-        across(|axis| axis.size().to_string()),
-        across(|axis| shown(axis.name())),
+fn headline(plan: &Plan, axes: &[&Axis], with_hashes: bool) -> String {
+    let sizes: Vec<String> = axes.iter().map(|axis| axis.size().to_string()).collect();
+    let names: Vec<String> = axes.iter().map(|axis| shown(axis.name())).collect();
+    let mut text = format!(
+        "{BOLD}{} mesh{BOLD:#} ({}){}: {} on {}, {}\n",
+        sizes.join(" × "),
+        names.join(" × "),
         plan.strategy().map_or(String::new(), |strategy| format!(", {strategy}")),
-        counted(cluster.world(), "rank"),
-        counted(cluster.nodes(), "node"),
-        plan.fingerprint(),
+        counted(plan.cluster().world(), "rank"),
+        counted(plan.cluster().nodes(), "node"),
         counted(plan.communicators().len() as u64, "communicator"),
-    )
+    );
+    if with_hashes {
+        text += &format!("fingerprint {}\n", plan.fingerprint());
+    }
+    text
 }
 
-fn table(plan: &Plan, axes: &[&Axis], views: &[&Axis], rank: Option<Rank>) -> String {
-    let rank = rank.or_else(|| plan.mesh().ranks().next()).unwrap_or(Rank(0));
-    let header = ["axis", "size", "scope", "group name", &format!("group of rank {rank}")]
-        .map(str::to_owned);
-    let row = |axis: &Axis, kind: &str| {
-        vec![
-            shown(axis.name()) + kind,
-            axis.size().to_string(),
-            plan.cluster().scope(axis).to_string(),
-            axis.group_name().to_string(),
-            axis.group(rank).map_or("none".to_owned(), |group| group.to_string()),
-        ]
+fn axis_table(summary: &PlanSummary, axes: &[&Axis], views: &[&Axis], with_hashes: bool) -> String {
+    let groups_title = match summary.rank() {
+        Some(rank) => format!("group of rank {rank}"),
+        None => "groups".to_owned(),
     };
-    let rows =
-        axes.iter().map(|axis| row(axis, "")).chain(views.iter().map(|view| row(view, " (view)")));
-    columns([header.to_vec()].into_iter().chain(rows))
+    let mut header = vec!["axis", "size", "scope", &groups_title];
+    if with_hashes {
+        header.push("group name");
+    }
+    let row = |axis: &Axis, suffix: &str| {
+        let groups = match summary.rank() {
+            Some(rank) => axis.group(rank).map_or("none".to_owned(), |group| format!("[{group}]")),
+            None => first_groups(axis),
+        };
+        let mut row = vec![
+            shown(axis.name()) + suffix,
+            axis.size().to_string(),
+            summary.plan().cluster().scope(axis).to_string(),
+            groups,
+        ];
+        if with_hashes {
+            row.push(axis.group_name().to_string());
+        }
+        row
+    };
+    let axis_rows = axes.iter().map(|axis| row(axis, ""));
+    table(&header, axis_rows.chain(views.iter().map(|view| row(view, " (view)"))))
+}
+
+/// `[0, 1] [2, 3] and 6 more`.
+fn first_groups(axis: &Axis) -> String {
+    let mut text = String::new();
+    for (listed, group) in axis.groups().enumerate() {
+        let group = format!("[{group}] ");
+        if listed > 0 && text.len() + group.len() > MAX_GROUPS_WIDTH {
+            return format!("{text}and {} more", axis.groups().len() - listed);
+        }
+        text += &group;
+    }
+    text.trim_end().to_owned()
 }
 
 /// What a trainer on `rank` needs to know beyond its groups.
-fn duties(report: &PlanReport, axes: &[&Axis], rank: Rank) -> String {
-    let plan = &report.plan;
+fn rank_details(plan: &Plan, rank: Rank, launch: Option<&Launch>) -> String {
     let Ok(coord) = plan.mesh().coord_of(rank) else {
         return format!("rank {rank} is outside the mesh\n");
     };
     let indices = plan.mesh().axes().iter().zip(coord.iter());
-    let indices: Vec<_> =
+    let indices: Vec<String> =
         indices.map(|(axis, index)| format!("{} {index}", shown(axis.name()))).collect();
-    let mut rows = vec![(format!("rank {rank}"), indices.join(", "))];
-    if let Some(launch) = report.launch.as_ref().filter(|launch| launch.rank() == rank) {
+    let title = format!("rank {rank}");
+    let mut rows = vec![(title.as_str(), indices.join(", "))];
+    if let Some(launch) = launch {
         let device = launch.device().map_or(String::new(), |ordinal| format!(", device {ordinal}"));
-        rows.push(("launcher".to_owned(), format!("{}{device}", launch.launcher())));
+        rows.push(("launcher", format!("{}{device}", launch.launcher())));
     }
-    if let Ok((dp, index)) = plan.axis("dp").and_then(|dp| Ok((dp, dp.index(rank)?))) {
-        rows.push(("data loader".to_owned(), format!("rank {index} of {}", dp.size())));
+    if let Ok(dp) = plan.axis("dp")
+        && let Ok(index) = dp.index(rank)
+    {
+        rows.push(("data loader", format!("rank {index} of {}", dp.size())));
     }
-    if let Some(pp) = plan.axis("pp").ok().filter(|pp| pp.size() > 1) {
-        let name =
-            |peer: Option<Rank>| peer.map_or("none".to_owned(), |peer| format!("rank {peer}"));
-        let (previous, next) = (pp.previous(rank).ok().flatten(), pp.next(rank).ok().flatten());
-        rows.push((
-            "pipeline".to_owned(),
-            format!("previous {}, next {}", name(previous), name(next)),
-        ));
+    if let Ok(pp) = plan.axis("pp")
+        && pp.size() > 1
+        && let (Ok(previous), Ok(next)) = (pp.previous(rank), pp.next(rank))
+    {
+        let name = |peer: Option<Rank>| peer.map_or("none".to_owned(), |it| format!("rank {it}"));
+        rows.push(("pipeline", format!("previous {}, next {}", name(previous), name(next))));
     }
-    // The table hides a view that repeats an axis, so such a view goes by the axis's name.
-    let name = |view: &Axis| {
-        axes.iter()
-            .find(|axis| axis.group_name() == view.group_name())
-            .map_or(view.name(), |axis| axis.name())
-            .to_owned()
-    };
-    let dense = plan.dense_gradients().ok();
-    let expert = plan.expert_gradients().ok().filter(|&expert| Some(expert) != dense);
-    for (kind, groups) in [("gradients", dense), ("expert gradients", expert)] {
-        let Some(groups) = groups else { continue };
-        let steps = [("reduce-scatter", groups.scatter()), ("all-reduce", groups.replicas())];
-        let steps = steps.into_iter().filter(|(_, axis)| axis.size() > 1);
-        let steps: Vec<_> = steps
-            .map(|(step, axis)| format!("{step} over {} ({} ranks)", name(axis), axis.size()))
-            .collect();
-        rows.push((
-            kind.to_owned(),
-            if steps.is_empty() { "stay on this rank".to_owned() } else { steps.join(", then ") },
-        ));
+    if let (Ok(dense), Ok(expert)) = (plan.dense_gradients(), plan.expert_gradients()) {
+        rows.push(("gradients", gradient_steps(plan, dense)));
+        if expert != dense {
+            rows.push(("expert gradients", gradient_steps(plan, expert)));
+        }
     }
-    columns(rows.into_iter().map(|(name, value)| vec![name, value]))
+    labelled(rows)
+}
+
+fn gradient_steps(plan: &Plan, groups: &GradientGroups) -> String {
+    let mut steps = Vec::new();
+    for (step, view) in [("reduce-scatter", groups.scatter()), ("all-reduce", groups.replicas())] {
+        if view.size() > 1 {
+            // The table hides a view that repeats an axis, so such a view goes by the axis's name.
+            let axis = plan.main_axes().find(|axis| axis.group_name() == view.group_name());
+            let name = axis.unwrap_or(view).name();
+            steps.push(format!("{step} over {name} ({} ranks)", view.size()));
+        }
+    }
+    if steps.is_empty() { "stay on this rank".to_owned() } else { steps.join(", then ") }
 }
 
 fn every_group(axis: &Axis) -> String {
     let mut text = format!("{BOLD}{}{BOLD:#}\n", shown(axis.name()));
     for group in axis.groups() {
         text.push(' ');
-        group.iter().for_each(|rank| text.extend([" ", &rank.to_string()]));
+        for rank in group.iter() {
+            text += &format!(" {rank}");
+        }
         text.push('\n');
     }
     text

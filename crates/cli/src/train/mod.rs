@@ -1,34 +1,27 @@
 //! `meshplan train`.
 
 mod progress;
-mod report;
-mod settings;
+mod text;
+mod training_args;
 
-use std::{
-    path::{Path, PathBuf},
-    process::ExitCode,
-    sync::OnceLock,
-    time::{Duration, Instant},
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use fsdp::{Checkpoint, TrainError, transformer};
-use meshplan::{Backend, Finding, Job, Launch, OpenMesh, Plan, Rank};
+use fsdp::report;
+use meshplan::Launch;
 use progress::Progress;
-use report::{Merged, Trained};
-use settings::Settings;
+use training_args::TrainingArgs;
 
 use crate::{
+    driver_args::DriverArgs,
     job_args::JobArgs,
-    output::{self, Format, Report},
-    ranks::{self, Program, RankArgs, Run},
+    output::{Output, Result},
 };
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    settings: Settings,
+    training: TrainingArgs,
     /// Train nothing, and merge the checkpoint's weights into this one safetensors file
     #[arg(
         long,
@@ -39,9 +32,9 @@ pub struct Args {
     )]
     merge: Option<PathBuf>,
     #[command(flatten)]
-    ranks: RankArgs,
+    driver: DriverArgs,
     #[command(flatten)]
-    job: JobArgs,
+    pub job: JobArgs,
 }
 
 const EXAMPLES: &str = "\
@@ -51,71 +44,23 @@ Examples:
   meshplan train --checkpoint run --merge model.safetensors
   mpirun -n 4 meshplan train --backend mpi --shard 2";
 
-pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
-    if let Some((file, dir)) = args.merge.as_ref().zip(args.settings.checkpoint.as_ref()) {
-        let checkpoint = Checkpoint::open(dir)?;
-        checkpoint.merge(file)?;
-        return output::print(&Merged { step: checkpoint.steps(), file }, &[], format);
+pub fn run(args: &Args, output: &Output) -> Result<u8> {
+    let training = &args.training;
+    if let (Some(file), Some(folder)) = (&args.merge, &training.checkpoint) {
+        return output.print(&report::merge(folder, file)?, |summary| {
+            format!("merged the weights of step {} into {file:?}\n", summary.merged)
+        });
     }
-    ensure!(
-        !args.ranks.wants_no_backend(),
-        "`--backend none` moves no data, so it cannot train; choose another, or run `meshplan check`"
+    let launch = Launch::from_env()?;
+    let world = launch.world();
+    let progress = Progress::new(training.steps);
+    let outcome = report::train(
+        &args.driver.driver(launch),
+        || args.job.job(),
+        || training.load(world),
+        |step| progress.show(step),
     );
-    // With no launcher and no word of a mesh, one rank is meant.
-    let says_nothing = !args.job.describes_a_job() && args.job.mesh.is_none();
-    let alone = (says_nothing && Launch::from_env()?.world() == 1).then(JobArgs::one_rank);
-    let job = alone.as_ref().unwrap_or(&args.job);
-    ranks::run(&args.ranks, job, &Trainer { args, training: OnceLock::new() }, format)
-}
-
-struct Trainer<'a> {
-    args: &'a Args,
-    /// Made once the ranks have met, so that all hear of one that cannot read the text.
-    training: OnceLock<transformer::Training>,
-}
-
-impl Trainer<'_> {
-    fn reword(&self, message: &str) -> String {
-        self.args.job.reword(&settings::reword(message))
-    }
-}
-
-impl Program for Trainer<'_> {
-    type Output = (transformer::Run, Duration);
-
-    fn plan(&self, job: &Job, plan: Plan, run: &Run) -> Result<Plan> {
-        let settings = &self.args.settings;
-        ensure!(
-            run.launch.world() == 1 || settings.data.as_deref() != Some(Path::new("-")),
-            "`--data -` reaches only one of the launcher's processes; give a file that all can read"
-        );
-        let _ = self.training.set(settings.training()?);
-        // A saved plan's communicators are fixed, and the trainer refuses axes of your own itself.
-        if job.is_saved_plan() || plan.strategy().is_none() {
-            return Ok(plan);
-        }
-        Ok(fsdp::with_overlap(job.request_on(plan.cluster())?).resolve(plan.cluster())?)
-    }
-
-    fn work<B: Backend>(&self, mesh: &OpenMesh<B>, _: &Run) -> Result<Self::Output> {
-        let (training, start) = (self.training.get().context("no plan was made")?, Instant::now());
-        let mut progress =
-            (mesh.rank() == Rank(0)).then(|| Progress::new(self.args.settings.steps));
-        match training.run(mesh, |step| progress.iter_mut().for_each(|shown| shown.show(step))) {
-            Ok(trained) => Ok((trained, start.elapsed())),
-            Err(TrainError::Comm(failure)) => Err(failure.into()),
-            Err(refusal) => Err(anyhow!(self.reword(&refusal.to_string()))),
-        }
-    }
-
-    fn report(&self, output: Option<Self::Output>, run: &Run) -> (impl Report, Vec<Finding>) {
-        let reworded = |found: &Finding| {
-            let [message, fix] = [found.message(), found.fix()].map(|text| self.reword(text));
-            Finding::new(found.severity(), found.code(), message, fix)
-        };
-        let (trained, elapsed) = output.unzip();
-        let findings = trained.iter().flat_map(|trained| &trained.findings).map(reworded).collect();
-        let (settings, elapsed) = (&self.args.settings, elapsed.unwrap_or_default());
-        (Trained { settings, run, trained, elapsed }, findings)
-    }
+    // The bar must be gone before anything else is printed.
+    drop(progress);
+    output.print_outcome(outcome?, |summary| text::render(summary, training))
 }

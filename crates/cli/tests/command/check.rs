@@ -60,10 +60,10 @@ fn the_text_shows_the_slowest_groups_of_many() {
 
 #[test]
 fn too_little_bandwidth_is_an_error() {
-    assert_eq!(
-        codes(&json("check --world 2 --strategy full --nodes 1 --sizes 1KiB --min-busbw 1e6", 1)),
-        ["low-bandwidth"]
-    );
+    let report = json("check --hosts gpu1*2 --strategy full --sizes 1KiB --min-busbw 1e6", 1);
+    assert_eq!(codes(&report), ["low-bandwidth"]);
+    assert_eq!(report["findings"][0]["ranks"], serde_json::json!([0, 1]));
+    assert_eq!(report["findings"][0]["hosts"], serde_json::json!(["gpu1"]));
 }
 
 #[test]
@@ -89,6 +89,7 @@ fn every_rank_tells_of_a_failure() {
                 && report["findings"][0]["message"].as_str().unwrap().contains(words),
             "{report}"
         );
+        assert!(report["findings"][0]["ranks"].as_array().unwrap().contains(&1.into()), "{report}");
         assert!(
             outputs[1..]
                 .iter()
@@ -107,7 +108,8 @@ fn every_rank_tells_of_a_failure() {
 fn rotated_gpus_are_found_on_any_node_even_when_each_rank_sees_one() {
     let folder = tempfile::tempdir().unwrap();
     let start = |rank: usize| {
-        let (host, gpu) = (rank / 4, [0, 1, 2, 3, 1, 2, 3, 0][rank]);
+        let host = rank / 4;
+        let gpu = [0, 1, 2, 3, 1, 2, 3, 0][rank];
         let line = format!(
             "RANK={rank} WORLD_SIZE=8 NCCL_HOSTID={host} CUDA_VISIBLE_DEVICES={gpu} check --backend none --format json"
         );
@@ -135,5 +137,5 @@ fn bad_input_is_refused() {
     refused("RANK=0 WORLD_SIZE=2 check", "export MASTER_ADDR");
     refused("RANK=0 WORLD_SIZE=2 check --store gpu1", "HOST:PORT");
     refused("RANK=0 WORLD_SIZE=2 check --backend threads", "but env started 2");
-    refused("RANK=0 WORLD_SIZE=1 check --world 2", "`--world` is 2, but the job has 1 rank");
+    refused("RANK=0 WORLD_SIZE=1 check --world 2", "world` is 2, but the job has 1 rank");
 }

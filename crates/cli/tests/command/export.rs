@@ -20,7 +20,8 @@ fn of_job(target: &str, cluster: Value, mesh: Value) -> Value {
 fn the_file_is_the_same_on_standard_output_on_disk_and_in_json() {
     let folder = tempfile::tempdir().unwrap();
     let [saved, out] = ["plan.toml", "out"].map(|name| folder.path().join(name));
-    let (saved_name, out_name) = (saved.display(), out.display());
+    let saved_name = saved.display();
+    let out_name = out.display();
     let plan = json(&format!("plan --world 16 --tp 2 --save {saved_name}"), 0);
     for target in TARGETS {
         let output = meshplan(&format!("export --to {target} --world 16 --tp 2")).output().unwrap();

@@ -13,6 +13,7 @@ mod pages;
 mod plan;
 mod schema;
 mod train;
+mod values;
 
 use std::process::{Command, Output};
 
@@ -69,4 +70,15 @@ fn codes(report: &Value) -> Vec<&str> {
 fn axis<'a>(report: &'a Value, name: &str) -> &'a Value {
     let mut all = ["axes", "views"].into_iter().flat_map(|kind| report[kind].as_array().unwrap());
     all.find(|axis| axis["name"] == name).unwrap()
+}
+
+/// Another front end runs the command inside its own process, which must go on afterwards.
+#[test]
+fn the_library_returns_every_exit_code() {
+    let run = |line: &str| meshplan_cli::run(["meshplan"].into_iter().chain(line.split(' ')));
+    assert_eq!(run("--version"), 0);
+    assert_eq!(run("env --help"), 0);
+    assert_eq!(run("plan --no-such-flag"), 2);
+    assert_eq!(run("plan --world 0"), 2);
+    assert_eq!(run("search --world 1 --gpu H100 --preset llama3-405b --seq-len 8 --save -"), 1);
 }

@@ -39,7 +39,8 @@ struct Outcome {
 }
 
 fn check(name: &str, markdown: &str) -> Outcome {
-    let (folder, mut outcome) = (Folder::new(), Outcome::default());
+    let folder = Folder::new();
+    let mut outcome = Outcome::default();
     let steps = page::steps(markdown);
     let shows_training = steps.iter().any(|step| {
         matches!(step, Step::Run { lines, shown }
@@ -53,7 +54,8 @@ fn check(name: &str, markdown: &str) -> Outcome {
             }
             Step::Run { lines, shown } => (lines, shown),
         };
-        let (mut printed, faults_before) = (None::<String>, outcome.faults.len());
+        let mut printed = None::<String>;
+        let faults_before = outcome.faults.len();
         for line in &lines {
             let run = |mut pipeline: line::Pipeline| {
                 if !shows_training {
@@ -130,9 +132,9 @@ fn stale_pages_fail_at_their_line() {
         ("```sh\nsource <(meshplan completions csh)\n```", "p:2: "),
         ("```sh\nmeshplan plan --world 2 | meshplan plan -\n```", "p:2: "),
         ("```toml\nformat = 1\nnode = 2\n```\n```sh\nmeshplan plan job.toml\n```", "p:6: "),
-        (&format!("{plan}```text\n1 × 2 mesh …\nfingerprint 0\n```"), "p:6: this line"),
+        (&format!("{plan}```text\n1 × 2 mesh …\naxis 0\n```"), "p:6: this line"),
         (&format!("{plan}\nIt prints:\n\n```text\n1 × 2 mesh …\nnode …\n```"), "p:9: this line"),
-        ("```text\n$ meshplan plan --world 2\naxis …\n…\nfingerprint …\n```", "p:5: this line"),
+        ("```text\n$ meshplan plan --world 2\naxis …\n…\n1 × 2 mesh …\n```", "p:5: this line"),
         ("From `meshplan plan --world 2`:\n\n```text\n1 × 3 mesh …\n```", "p:4: this line"),
     ] {
         let faults = check("p", page).faults;
@@ -163,7 +165,7 @@ meshplan doctor topo.xml job.log all_reduce.txt --plan=plan.json
 RANK=0 WORLD_SIZE=2 cargo xtask plan saved.toml --from-env   # the one that prints
 ```
 ```text
-1 × 2 mesh …: 2 ranks on … node
+1 × 2 mesh …: 2 ranks on … node, …
 …
 dp_shard 2 intra_node …
 ```

@@ -65,8 +65,8 @@ fn the_page_holds_the_plans_groups_and_hosts() {
 #[test]
 fn a_colour_in_the_picture_is_one_group() {
     for flags in ["--hosts a,b,a,b,c,c,d,d --pp 2", "--world 64 --pp 2 --tp 2"] {
-        let (report, picture) =
-            (json(&format!("plan {flags}"), 0), text(&format!("plan {flags} --svg")));
+        let report = json(&format!("plan {flags}"), 0);
+        let picture = text(&format!("plan {flags} --svg"));
         for name in ["pp", "dp_replicate", "dp_shard"] {
             let groups: Vec<_> =
                 groups(&report, name).into_iter().map(BTreeSet::from_iter).collect();
@@ -92,10 +92,12 @@ fn a_picture_takes_any_size_and_a_page_has_a_limit() {
 #[test]
 fn names_stay_text() {
     let dir = tempfile::tempdir().unwrap();
-    let (job, name) = (dir.path().join("job.json"), "</script><q>&\"\u{1}\u{ffff}\u{202e}");
+    let job = dir.path().join("job.json");
+    let name = "</script><q>&\"\u{1}\u{ffff}\u{202e}";
     fs::write(&job, json!({"format": 1, "cluster": {"hosts": [name, "b"]}}).to_string()).unwrap();
     let draw = |flag| text(&format!("plan {} --mesh {name}=2 {flag} -", job.display()));
-    let (page, picture) = (draw("--html"), draw("--svg"));
+    let page = draw("--html");
+    let picture = draw("--svg");
     for drawing in [&page, &picture] {
         assert!(!drawing.contains("<q>") && !drawing.contains(['\u{1}', '\u{ffff}', '\u{202e}']));
         assert!(drawing.contains("&#60;/script&#62;&#60;q&#62;&#38;&#34;"));
@@ -156,7 +158,8 @@ fn the_tree_marks_the_limit_of_each_kind_and_the_idle_nics() {
     assert!(page.contains("<code>no-gpudirect</code>") && page.contains("turn GPUDirect RDMA on"));
 
     let dir = tempfile::tempdir().unwrap();
-    let (file, xml) = (dir.path().join("topo.xml"), fs::read_to_string(TOPOLOGY).unwrap());
+    let file = dir.path().join("topo.xml");
+    let xml = fs::read_to_string(TOPOLOGY).unwrap();
     let direct = xml.replace("gdr=\"0\"", "gdr=\"1\"");
     let second_switch = r#"<pci busid="0000:20:00.0""#;
     let second_cpu = xml.lines().nth(1).unwrap().replace("numaid=\"0", "numaid=\"1");
@@ -186,7 +189,8 @@ fn the_tree_marks_the_limit_of_each_kind_and_the_idle_nics() {
 #[test]
 fn doctor_writes_a_page_for_any_evidence_but_never_over_it() {
     let dir = tempfile::tempdir().unwrap();
-    let (page, dump) = (dir.path().join("page.html"), dir.path().join("topo.xml"));
+    let page = dir.path().join("page.html");
+    let dump = dir.path().join("topo.xml");
     let graph = "doctor ../topo/tests/samples/graph-v1.xml";
     assert_eq!(text(&format!("{graph} --html {}", page.display())), text(graph));
     let page = fs::read_to_string(page).unwrap();

@@ -110,3 +110,26 @@ fn a_closed_pipe_is_no_failure() {
         assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     }
 }
+
+#[test]
+fn the_text_has_hashes_only_when_asked() {
+    let report = json("plan --world 2", 0);
+    let hashes = [&report["fingerprint"], &axis(&report, "dp_shard")["group_name"]];
+    let plain = text("plan --world 2");
+    let with_hashes = text("plan --world 2 --hashes");
+    for hash in hashes.map(|hash| hash.as_str().unwrap()) {
+        assert!(!plain.contains(hash) && with_hashes.contains(hash), "{plain}{with_hashes}");
+    }
+    assert!(!plain.contains("none needed"), "{plain}");
+}
+
+#[test]
+fn a_setting_is_a_flag_unless_it_comes_from_the_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = folder.path().join("job.toml");
+    fs::write(&job, "format = 1\ncluster.world = 8\nmesh.shard = 3\n").unwrap();
+    refused(&format!("plan {}", job.display()), "`shard = 3`");
+    refused(&format!("plan {} --shard 5", job.display()), "`--shard 5`");
+    // Text of the user's that looks like a setting is left as it is.
+    refused("plan --world 8 --strategy `tp`", "\"`tp`\"");
+}

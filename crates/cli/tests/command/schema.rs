@@ -45,11 +45,6 @@ fn properties(node: &Value) -> impl Iterator<Item = (&String, &Value)> {
     node["properties"].as_object().into_iter().flatten()
 }
 
-fn strings(list: &Value) -> Vec<&str> {
-    let items = list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice);
-    items.iter().filter_map(Value::as_str).collect()
-}
-
 #[test]
 fn every_schema_is_valid_described_and_stands_alone() {
     for name in listed("schema", "Possible values:") {

@@ -73,7 +73,8 @@ fn the_text_has_the_mesh_the_losses_and_the_traffic() {
 
 #[test]
 fn a_checkpoint_is_resumed_on_another_mesh_and_merged() {
-    let (dir, unbroken) = (tempfile::tempdir().unwrap(), losses(&train("--world 1 --steps 6")));
+    let dir = tempfile::tempdir().unwrap();
+    let unbroken = losses(&train("--world 1 --steps 6"));
     let saving = format!("--checkpoint {}", dir.path().join("new/run").display());
     for (mesh, range) in [("--world 4 --nodes 2", 0..2), ("--world 3", 2..4), ("--world 1", 4..6)] {
         let report = train(&format!("{mesh} {saving} --steps {}", range.end));
@@ -131,7 +132,8 @@ fn a_run_that_is_killed_while_it_saves_loses_nothing_that_it_had_saved() {
 #[test]
 fn it_learns_a_file_or_standard_input() {
     let dir = tempfile::tempdir().unwrap();
-    let (unix, windows) = (dir.path().join("unix.txt"), dir.path().join("windows.txt"));
+    let unix = dir.path().join("unix.txt");
+    let windows = dir.path().join("windows.txt");
     fs::write(&unix, "ab\n".repeat(9)).unwrap();
     fs::write(&windows, format!("\u{feff}{}", "ab\r\n".repeat(9))).unwrap();
     let flags = "--world 2 --steps 12 --lr 0.1 --data";

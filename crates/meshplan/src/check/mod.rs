@@ -1,17 +1,16 @@
 //! The preflight check: known values through every group, and how fast they move.
 
+mod findings;
 mod report;
 mod trial;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 pub use report::{AxisCheck, CheckReport, GroupCheck, Timing};
-use trial::{Bench, Collective};
+use trial::{Collective, TrialRunner};
 
-use crate::{Axis, Backend, CommError, OpenMesh, Plan};
+use crate::{Axis, Backend, CommError, OpenMesh, Plan, shown};
 
-const MOST_SIZES: usize = 16;
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_SIZES: usize = 16;
+const MAX_BYTES: u64 = 1 << 30;
 
 /// Verifies and times all-gather, reduce-scatter and all-reduce on every axis, and all-to-all on
 /// `ep`. All groups of an axis run at once, as they do in training.
@@ -45,12 +44,12 @@ impl Check {
     /// # Errors
     /// Other than 1 to 16 sizes of 1 byte to 1 GiB.
     pub fn sizes(self, bytes: impl IntoIterator<Item = u64>) -> Result<Self, CommError> {
-        let mut sizes: Vec<u64> = bytes.into_iter().take(MOST_SIZES + 1).collect();
-        if !(1..=MOST_SIZES).contains(&sizes.len())
-            || !sizes.iter().all(|size| (1..=MOST_BYTES).contains(size))
+        let mut sizes: Vec<u64> = bytes.into_iter().take(MAX_SIZES + 1).collect();
+        if !(1..=MAX_SIZES).contains(&sizes.len())
+            || !sizes.iter().all(|size| (1..=MAX_BYTES).contains(size))
         {
             return Err(CommError::invalid(format!(
-                "the sizes are {sizes:?} bytes; give 1 to {MOST_SIZES} sizes, each from 1 byte to 1 GiB"
+                "the sizes are {sizes:?} bytes; give 1 to {MAX_SIZES} sizes, each from 1 byte to 1 GiB"
             )));
         }
         sizes.sort_unstable();
@@ -80,36 +79,33 @@ impl Check {
                 "`min_busbw_gb_s` or `slow_below` is NaN, which no group is under; give a number",
             ));
         }
-        let bench = Bench::new(mesh)?;
-        let mut hasher = DefaultHasher::new();
-        self.sizes.hash(&mut hasher);
-        if !bench.all_have(hasher.finish())? {
+        let runner = TrialRunner::new(mesh)?;
+        // Every rank must send equally many values. No size is 0, so the padding is never one.
+        let mut sizes = self.sizes.clone();
+        sizes.resize(MAX_SIZES, 0);
+        if !runner.is_same_on_all_ranks(&sizes)? {
             return Err(CommError::invalid(format!(
                 "this rank checks {:?} bytes, and others do not; give every rank the same sizes",
                 self.sizes
             )));
         }
-        let plan = mesh.plan();
-        let check = |axis: &Axis| {
-            let trials = self.sizes.iter().flat_map(|&size| {
-                Collective::on(axis).iter().map(move |&collective| (collective, size))
-            });
-            let trials = trials.map(|(collective, size)| bench.trial(axis, collective, size));
-            Ok(AxisCheck::measured(plan, axis, &trials.collect::<Result<Vec<_>, CommError>>()?))
-        };
-        Ok(self
-            .report(checked_axes(plan).into_iter().map(check).collect::<Result<_, CommError>>()?))
+        let mut axes = Vec::new();
+        for axis in checked_axes(mesh.plan()) {
+            let mut trials = Vec::new();
+            for &size in &self.sizes {
+                for &collective in Collective::on(axis) {
+                    trials.push(runner.run(axis, collective, size)?);
+                }
+            }
+            axes.push(AxisCheck::new(mesh.plan(), axis, &trials));
+        }
+        Ok(self.report(axes))
     }
 
     /// The report of a check in which no data moved, so that nothing is verified.
-    #[doc(hidden)]
-    pub fn not_run(&self, plan: &Plan) -> CheckReport {
-        self.report(
-            checked_axes(plan)
-                .into_iter()
-                .map(|axis| AxisCheck::measured(plan, axis, &[]))
-                .collect(),
-        )
+    #[cfg(feature = "files")]
+    pub(crate) fn not_run(&self, plan: &Plan) -> CheckReport {
+        self.report(checked_axes(plan).map(|axis| AxisCheck::new(plan, axis, &[])).collect())
     }
 
     fn report(&self, axes: Vec<AxisCheck>) -> CheckReport {
@@ -123,16 +119,12 @@ impl Default for Check {
     }
 }
 
-/// The mesh's axes, then `ep` and the views that have a communicator to themselves.
-fn checked_axes(plan: &Plan) -> Vec<&Axis> {
-    let has_own = |view: &Axis| {
-        plan.communicators()
-            .iter()
-            .skip(1)
-            .any(|it| it.label().is_none() && it.axis().name() == view.name())
-    };
+/// The mesh's axes, then the views with a communicator of their own. `ep` is checked even where it
+/// shares a communicator, since no other axis is checked for all-to-all.
+fn checked_axes(plan: &Plan) -> impl Iterator<Item = &Axis> {
     let views = plan.views().iter().filter(|view| {
-        plan.communicator_of(view).is_some() && (view.name() == "ep" || has_own(view))
+        let moves_experts = view.name() == "ep" && plan.communicator_of(view).is_some();
+        moves_experts || shown::has_own_communicator(plan, view)
     });
-    plan.mesh().axes().iter().chain(views).collect()
+    plan.mesh().axes().iter().chain(views)
 }

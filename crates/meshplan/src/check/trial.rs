@@ -6,10 +6,10 @@ use crate::{Axis, Backend, Buffer, CommError, Communicator, Element, OpenMesh, R
 
 type Result<T> = std::result::Result<T, CommError>;
 
-/// The fastest of this many rounds counts, which leaves out a hiccup of the machine.
+/// The fastest of this many rounds counts, so that one disturbed round does not.
 const ROUNDS: u32 = 3;
 const ROUND_SECONDS: f64 = 0.02;
-const MOST_CALLS_IN_A_ROUND: f64 = 20.0;
+const MAX_CALLS_IN_A_ROUND: f64 = 20.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Collective {
@@ -44,18 +44,25 @@ impl Collective {
 pub(super) struct Trial {
     pub collective: Collective,
     pub bytes: u64,
-    /// By rank: whether its values were right, and the seconds of one call.
-    pub outcomes: Vec<(bool, f64)>,
+    pub by_rank: Vec<RankResult>,
 }
 
-pub(super) struct Bench<'a, B: Backend> {
+#[derive(Clone, Copy)]
+pub(super) struct RankResult {
+    /// Whether the rank's output had the expected values.
+    pub is_right: bool,
+    /// The time of one call.
+    pub seconds: f64,
+}
+
+pub(super) struct TrialRunner<'a, B: Backend> {
     mesh: &'a OpenMesh<B>,
     world: Communicator<'a, B>,
     stream: Stream<B>,
 }
 
-/// This rank's part in a trial.
-struct Part<'a, B: Backend> {
+/// This rank's communicator and buffers for one trial.
+struct Participant<'a, B: Backend> {
     collective: Collective,
     group: Communicator<'a, B>,
     members: Vec<u32>,
@@ -65,91 +72,96 @@ struct Part<'a, B: Backend> {
     output: Buffer<B, u32>,
 }
 
-/// Element `at` of a rank's input is `mark(rank) + ramp(at)`, so that a sum over any group is known
-/// without a loop, and both a wrong member and a wrong place show.
-fn mark(rank: u32) -> u32 {
+/// Element `at` of a rank's input is `rank_term(rank) + index_term(at)`. So the sum over any group
+/// is known without a loop, and both a wrong member and a wrong position change the output.
+fn rank_term(rank: u32) -> u32 {
     let mixed = (rank + 1).wrapping_mul(0x85eb_ca6b);
-    mixed ^ mixed >> 15
+    mixed ^ (mixed >> 15)
 }
 
-fn ramp(at: usize) -> u32 {
+fn index_term(at: usize) -> u32 {
     (at as u32).wrapping_mul(0x9e37_79b1)
 }
 
-impl<'a, B: Backend> Bench<'a, B> {
+impl<'a, B: Backend> TrialRunner<'a, B> {
     pub fn new(mesh: &'a OpenMesh<B>) -> Result<Self> {
         Ok(Self { mesh, world: mesh.communicator("world")?, stream: mesh.stream()? })
     }
 
-    pub fn all_have(&self, value: u64) -> Result<bool> {
-        Ok(self.share(&[value])?.iter().all(|&theirs| theirs == value))
+    /// Every rank must give equally many `values`, and at least one.
+    pub fn is_same_on_all_ranks(&self, values: &[u64]) -> Result<bool> {
+        Ok(self.gather_from_world(values)?.chunks(values.len()).all(|theirs| theirs == values))
     }
 
-    /// Ranks outside the mesh only keep step.
-    pub fn trial(&self, axis: &Axis, collective: Collective, size: u64) -> Result<Trial> {
+    /// Ranks outside the mesh move no data, but take part in the barriers and the gathers.
+    pub fn run(&self, axis: &Axis, collective: Collective, size: u64) -> Result<Trial> {
         let block = (size as usize / size_of::<u32>() / axis.size() as usize).max(1);
-        let part = axis
-            .index(self.mesh.rank())
-            .ok()
-            .map(|_| self.part(axis, collective, block))
-            .transpose()?;
-        let time = |calls: u32| {
-            self.world.barrier(&self.stream)?.wait()?;
-            let start = Instant::now();
-            part.iter()
-                .try_for_each(|part| (0..calls).try_for_each(|_| part.issue(&self.stream)))?;
-            self.mesh
-                .synchronize(&self.stream)
-                .map(|()| start.elapsed().as_secs_f64() / f64::from(calls))
+        let participant = match axis.index(self.mesh.rank()) {
+            Ok(_) => Some(self.participant(axis, collective, block)?),
+            Err(_) => None,
         };
-        // NCCL connects in its first call.
+        let time = |calls| self.seconds_per_call(participant.as_ref(), calls);
+        // NCCL connects in its first call, so that one is not counted.
         time(1)?;
         let mut best = f64::INFINITY;
         if axis.size() > 1 {
-            let slowest = self.share(&[time(1)?])?.into_iter().fold(0.0, f64::max);
-            let calls = (ROUND_SECONDS / slowest).clamp(1.0, MOST_CALLS_IN_A_ROUND) as u32;
+            // All ranks must make equally many calls, so the slowest rank sets their number.
+            let slowest = self.gather_from_world(&[time(1)?])?.into_iter().fold(0.0, f64::max);
+            let calls = (ROUND_SECONDS / slowest).clamp(1.0, MAX_CALLS_IN_A_ROUND) as u32;
             for _ in 0..ROUNDS {
                 best = best.min(time(calls)?);
             }
         }
-        let right = part.map_or(Ok(true), |part| {
-            self.mesh.download(&part.output, &self.stream).map(|output| part.expects(&output))
-        })?;
-        let all = self.share(&[f64::from(u8::from(right)), best])?;
+        let is_right = match &participant {
+            Some(own) => own.is_expected(&self.mesh.download(&own.output, &self.stream)?),
+            None => true,
+        };
+        let results = self.gather_from_world(&[f64::from(u8::from(is_right)), best])?;
+        let (results, _) = results.as_chunks();
+        let result =
+            |&[is_right, seconds]: &[f64; 2]| RankResult { is_right: is_right == 1.0, seconds };
         Ok(Trial {
             collective,
             bytes: (block * size_of::<u32>()) as u64 * u64::from(axis.size()),
-            outcomes: all
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&[right, seconds]| (right == 1.0, seconds))
-                .collect(),
+            by_rank: results.iter().map(result).collect(),
         })
     }
 
-    fn part(&self, axis: &Axis, collective: Collective, block: usize) -> Result<Part<'a, B>> {
-        let (mesh, whole) = (self.mesh, block * axis.size() as usize);
+    fn seconds_per_call(&self, participant: Option<&Participant<B>>, calls: u32) -> Result<f64> {
+        self.world.barrier(&self.stream)?.wait()?;
+        let start = Instant::now();
+        if let Some(participant) = participant {
+            for _ in 0..calls {
+                participant.issue(&self.stream)?;
+            }
+        }
+        self.mesh.synchronize(&self.stream)?;
+        Ok(start.elapsed().as_secs_f64() / f64::from(calls))
+    }
+
+    fn participant(
+        &self,
+        axis: &Axis,
+        collective: Collective,
+        block: usize,
+    ) -> Result<Participant<'a, B>> {
+        let mesh = self.mesh;
+        let whole = block * axis.size() as usize;
         let input =
             mesh.allocate(if collective == Collective::AllGather { block } else { whole })?;
         let output =
             mesh.allocate(if collective == Collective::ReduceScatter { block } else { whole })?;
-        let own = mark(mesh.rank().0);
-        let values: Vec<u32> = (0..input.len()).map(|at| own.wrapping_add(ramp(at))).collect();
+        let own = rank_term(mesh.rank().0);
+        let values: Vec<u32> =
+            (0..input.len()).map(|at| own.wrapping_add(index_term(at))).collect();
         mesh.upload(&values, &input, &self.stream)?;
         let members = axis.group(mesh.rank())?.iter().map(|rank| rank.0).collect();
-        Ok(Part {
-            collective,
-            group: mesh.communicator(axis.name())?,
-            members,
-            block,
-            input,
-            output,
-        })
+        let group = mesh.communicator(axis.name())?;
+        Ok(Participant { collective, group, members, block, input, output })
     }
 
     /// Every rank's `values`, in rank order.
-    fn share<T: Element>(&self, values: &[T]) -> Result<Vec<T>> {
+    fn gather_from_world<T: Element>(&self, values: &[T]) -> Result<Vec<T>> {
         let all = self.mesh.allocate(values.len() * self.world.size() as usize)?;
         let own = self.world.own_block(&all)?;
         self.mesh.upload(values, own, &self.stream)?;
@@ -158,7 +170,7 @@ impl<'a, B: Backend> Bench<'a, B> {
     }
 }
 
-impl<B: Backend> Part<'_, B> {
+impl<B: Backend> Participant<'_, B> {
     fn issue(&self, stream: &Stream<B>) -> Result<()> {
         let Self { group, input, output, .. } = self;
         let work = match self.collective {
@@ -170,25 +182,24 @@ impl<B: Backend> Part<'_, B> {
         work.map(drop)
     }
 
-    fn expects(&self, output: &[u32]) -> bool {
+    fn is_expected(&self, output: &[u32]) -> bool {
         let own_start = self.group.index().0 as usize * self.block;
-        let marks = self.members.iter().map(|&rank| mark(rank)).fold(0, u32::wrapping_add);
-        let holds = |values: &[u32], marks: u32, terms: u32, start: usize| {
-            (start..)
-                .zip(values)
-                .all(|(at, &value)| value == marks.wrapping_add(ramp(at).wrapping_mul(terms)))
-        };
-        let each_block = |start| {
-            output
-                .chunks(self.block)
-                .zip(&self.members)
-                .all(|(values, &rank)| holds(values, mark(rank), 1, start))
+        let has_each_members_block = |start| {
+            let mut blocks = output.chunks(self.block).zip(&self.members);
+            blocks.all(|(block, &rank)| is_sum_of_inputs(block, &[rank], start))
         };
         match self.collective {
-            Collective::AllGather => each_block(0),
-            Collective::AllToAll => each_block(own_start),
-            Collective::AllReduce => holds(output, marks, self.group.size(), 0),
-            Collective::ReduceScatter => holds(output, marks, self.group.size(), own_start),
+            Collective::AllGather => has_each_members_block(0),
+            Collective::AllToAll => has_each_members_block(own_start),
+            Collective::AllReduce => is_sum_of_inputs(output, &self.members, 0),
+            Collective::ReduceScatter => is_sum_of_inputs(output, &self.members, own_start),
         }
     }
+}
+
+/// Whether `values` is the sum of the inputs of `ranks`, from element `start` on.
+fn is_sum_of_inputs(values: &[u32], ranks: &[u32], start: usize) -> bool {
+    let rank_terms = ranks.iter().map(|&rank| rank_term(rank)).fold(0, u32::wrapping_add);
+    let expected = |at| rank_terms.wrapping_add(index_term(at).wrapping_mul(ranks.len() as u32));
+    (start..).zip(values).all(|(at, &value)| value == expected(at))
 }

@@ -1,19 +1,18 @@
 //! The page of a diagnosis.
 
 use askama::Template;
-use mesh::{Axis, Finding, Plan, text::counted};
-use topo::{
-    DevicePath, Diagnosis, Evidence, Rings,
-    words::{figure, numbered},
-};
+use mesh::{Axis, Finding, Plan};
+use topo::{DevicePath, Diagnosis, Evidence, Rings};
+use util::text::{counted, figure, numbered, printable};
 
 use super::{
-    STYLE, count, legible, outline, render,
-    tree::{self, Load},
+    STYLE, count_findings, render,
+    tree::{self, RingUsage},
 };
+use crate::shown;
 
-/// Each has a tree of its own on the page.
-const MOST_CASES: usize = 16;
+/// Each axis has a tree of its own on the page.
+const MAX_AXES_DRAWN: usize = 16;
 
 #[derive(Template)]
 #[template(path = "diagnosis.html")]
@@ -58,50 +57,58 @@ pub fn diagnosis_html(evidence: &Evidence, diagnosis: &Diagnosis, plan: Option<&
         diagnosis.observed().into_iter().chain(diagnosis.predicted()).collect();
     let mut cases = vec![case(diagnosis, "Whole job", &whole)];
     if let Some(plan) = plan {
-        let is_part = |axis: &&Axis| {
-            plan.communicator_of(axis).is_some() && axis.size() < plan.cluster().world()
-        };
-        for axis in outline::axes_and_views(plan).into_iter().filter(is_part).take(MOST_CASES) {
+        // An axis that spans the world has the rings of the whole job.
+        let is_part_of_the_job = |axis: &&Axis| axis.size() < plan.cluster().world();
+        for axis in shown::communicating(plan).filter(is_part_of_the_job).take(MAX_AXES_DRAWN) {
             let rings = diagnosis.axis_rings(plan.cluster(), axis);
             cases.extend(rings.map(|rings| case(diagnosis, axis.name(), &[&rings])));
         }
     }
-    let (findings, subtitle) = (diagnosis.findings(), subtitle(diagnosis));
-    render(&Page { evidence, diagnosis, findings, subtitle, cases, matrices: matrices(diagnosis) })
+    render(&Page {
+        evidence,
+        diagnosis,
+        findings: diagnosis.findings(),
+        subtitle: subtitle(diagnosis),
+        cases,
+        matrices: matrices(diagnosis),
+    })
 }
 
 fn subtitle(diagnosis: &Diagnosis) -> String {
-    let node = diagnosis.topology();
-    let nodes =
-        (node.is_some() || diagnosis.nodes() > 1).then(|| counted(diagnosis.nodes(), "node"));
-    let hardware = node.filter(|node| !node.gpus().is_empty()).map(|node| {
+    let mut parts = Vec::new();
+    if diagnosis.topology().is_some() || diagnosis.nodes() > 1 {
+        parts.push(counted(diagnosis.nodes(), "node"));
+    }
+    if let Some(node) = diagnosis.topology().filter(|node| !node.gpus().is_empty()) {
         let nics = counted(node.nics().len() as u64, "NIC");
-        format!("{} and {nics} on a node", counted(node.devices_per_node(), "GPU"))
-    });
-    let nccl = diagnosis.nccl().map(|version| format!("NCCL {version}"));
-    nodes.into_iter().chain(hardware).chain(nccl).collect::<Vec<_>>().join(" · ")
+        parts.push(format!("{} and {nics} on a node", counted(node.devices_per_node(), "GPU")));
+    }
+    if let Some(version) = diagnosis.nccl() {
+        parts.push(format!("NCCL {version}"));
+    }
+    parts.join(" · ")
 }
 
 /// The first of `rings` says which NICs work, and the first with a limit where the bottleneck is.
 fn case(diagnosis: &Diagnosis, name: &str, rings: &[&Rings]) -> Case {
     let limit = rings.iter().find_map(|rings| rings.limit());
-    let load = Load { limit, nics: rings.first().map_or(&[], |rings| rings.nics()) };
+    let usage = RingUsage { limit, nics: rings.first().map_or(&[], |rings| rings.nics()) };
     Case {
-        name: legible(name),
-        rings: rings.iter().map(|rings| in_words(rings)).collect(),
-        limit: limit.map(|limit| legible(&format!("{limit} [{}]", limit.source()))),
-        tree: diagnosis.topology().map(|node| tree::svg(node, &load)),
+        name: printable(name),
+        rings: rings.iter().map(|rings| describe_rings(rings)).collect(),
+        limit: limit.map(|limit| printable(&format!("{limit} [{}]", limit.source()))),
+        tree: diagnosis.topology().map(|node| tree::svg(node, &usage)),
     }
 }
 
-fn in_words(rings: &Rings) -> (&'static str, String) {
+fn describe_rings(rings: &Rings) -> (&'static str, String) {
     let mut words =
         format!("{} GB/s in {}", figure(rings.gb_s()), counted(rings.channels(), "channel"));
     if !rings.nics().is_empty() {
         words += &format!(", over {}", numbered("NIC", rings.nics().iter().copied()));
     }
     match rings.observed() {
-        Some(source) => ("Observed", legible(&format!("{words} [{source}]"))),
+        Some(source) => ("Observed", printable(&format!("{words} [{source}]"))),
         None => ("Predicted", words),
     }
 }
@@ -116,7 +123,8 @@ fn matrices(diagnosis: &Diagnosis) -> Vec<Matrix<'_>> {
         ("From GPU to GPU (* without P2P)", gpus().collect::<Vec<_>>(), &paths.gpu_gpu),
         ("From GPU to NIC (* without GPUDirect RDMA)", nics.collect(), &paths.gpu_nic),
     ];
-    (tables.into_iter())
+    tables
+        .into_iter()
         .filter(|(_, columns, rows)| !columns.is_empty() && !rows.is_empty())
         .map(|(title, columns, rows)| Matrix {
             title,

@@ -1,43 +1,22 @@
-//! What the drawings of a plan have in common: its title, the axes worth showing, and its nodes.
+//! What the drawings of a plan have in common: its title, its captions and its nodes.
 
-use mesh::{
-    Axis, Cluster, Plan,
-    text::{counted, shown_axes},
-};
+use mesh::{Axis, Cluster, Plan};
+use util::text::{counted, printable};
 
-use super::legible;
-
-/// Idle devices beyond this many on a node are not drawn.
-const MOST_SLOTS: u32 = 16;
-
-/// The views of two or more ranks. Those for experts count only if there are experts.
-pub(super) fn views(plan: &Plan) -> impl Iterator<Item = &Axis> {
-    let is_dense = plan.axis("ep").is_ok_and(|ep| ep.size() == 1) && plan.strategy().is_some();
-    let is_spare = move |view: &Axis| is_dense && matches!(view.name(), "edp" | "edp_shard");
-    plan.views().iter().filter(move |view| view.size() > 1 && !is_spare(view))
-}
-
-/// The axes, then each view with groups of its own. `ep` is asked for by name, so it always counts.
-pub(super) fn axes_and_views(plan: &Plan) -> Vec<&Axis> {
-    let mut shown: Vec<&Axis> = shown_axes(plan).collect();
-    for view in views(plan) {
-        if view.name() == "ep" || shown.iter().all(|seen| seen.group_name() != view.group_name()) {
-            shown.push(view);
-        }
-    }
-    shown
-}
+/// On a node with more devices than this, the idle ones are not drawn.
+const MAX_DEVICES_DRAWN: u32 = 16;
 
 /// `2 × 8 mesh`.
 pub(super) fn title(plan: &Plan) -> String {
-    let sizes: Vec<_> = shown_axes(plan).map(|axis| axis.size().to_string()).collect();
+    let sizes: Vec<_> = plan.main_axes().map(|axis| axis.size().to_string()).collect();
     format!("{} mesh", sizes.join(" × "))
 }
 
 /// `hybrid, 16 ranks on 2 nodes`.
 pub(super) fn subtitle(plan: &Plan) -> String {
     let strategy = plan.strategy().map_or(String::new(), |strategy| format!("{strategy}, "));
-    let (world, nodes) = (plan.cluster().world(), plan.cluster().nodes());
+    let world = plan.cluster().world();
+    let nodes = plan.cluster().nodes();
     format!("{strategy}{} on {}", counted(world, "rank"), counted(nodes, "node"))
 }
 
@@ -47,11 +26,11 @@ pub(super) fn groups(axis: &Axis) -> String {
 }
 
 pub(super) fn node_name(cluster: &Cluster, node: u32) -> String {
-    cluster.host(node).map_or_else(|| format!("node {node}"), legible)
+    cluster.host(node).map_or_else(|| format!("node {node}"), printable)
 }
 
 /// How many devices to draw on every node, even if they run no rank.
-pub(super) fn slots(cluster: &Cluster) -> u32 {
+pub(super) fn devices_drawn(cluster: &Cluster) -> u32 {
     let known = cluster.devices_per_node().filter(|_| !cluster.devices_assumed());
-    known.filter(|&devices| devices <= MOST_SLOTS).unwrap_or(0)
+    known.filter(|&devices| devices <= MAX_DEVICES_DRAWN).unwrap_or(0)
 }

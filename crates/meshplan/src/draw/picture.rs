@@ -6,12 +6,14 @@ use std::{
 };
 
 use askama::Template;
-use mesh::{Axis, Cluster, GroupRank, Plan, Rank, text::counted};
+use mesh::{Axis, Cluster, GroupRank, Plan, Rank};
+use util::text::{counted, printable};
 
-use super::{COLOURS, legible, outline, render, shortened, text_width};
+use super::{COLOURS, outline, render, shortened, text_width};
+use crate::shown::shown_views;
 
-const MOST_NODES: usize = 16;
-const MOST_RANKS: usize = 16;
+const MAX_NODES: usize = 16;
+const MAX_RANKS: usize = 16;
 /// Of more nodes, or more ranks on a node, this many of the first are drawn.
 const LEADING: usize = 4;
 const LONGEST_NAME: usize = 28;
@@ -23,7 +25,7 @@ const PANEL_HEADER: usize = 44;
 const ROW: usize = 36;
 const GAP: usize = 24;
 /// Panels wrap at about the width of a README.
-const WIDEST: usize = 960;
+const MAX_WIDTH: usize = 960;
 
 #[derive(Template)]
 #[template(path = "mesh.svg", escape = "html")]
@@ -40,7 +42,7 @@ struct Picture {
     marked: Option<Rank>,
 }
 
-/// A node, or with no slots the nodes left out.
+/// A node. A row with no slots stands for the nodes that are left out.
 struct Row {
     label: String,
     slots: Vec<Slot>,
@@ -72,17 +74,20 @@ impl Panel {
 /// Above 16 nodes, or 16 ranks on a node, it shows the first four, the last, and those of `rank`
 /// and its next peer on each axis.
 pub fn plan_svg(plan: &Plan, rank: Option<Rank>) -> String {
-    let experts = outline::views(plan).filter(|view| view.name() == "ep");
-    let axes: Vec<&Axis> = mesh::text::shown_axes(plan).chain(experts).collect();
+    let experts = shown_views(plan).into_iter().filter(|view| view.name() == "ep");
+    let axes: Vec<&Axis> = plan.main_axes().chain(experts).collect();
     let focus = rank.unwrap_or(Rank(0));
     let peers = axes.iter().filter_map(|axis| {
         let next = (axis.index(focus).ok()?.0 + 1) % axis.size();
         axis.group(focus).ok()?.get(GroupRank(next))
     });
     let rows = rows(plan.cluster(), &peers.chain([focus]).collect::<Vec<_>>());
-    let ranks: Vec<Rank> = (rows.iter().flat_map(|row| &row.slots))
-        .filter_map(|slot| if let Slot::Rank(rank) = slot { Some(*rank) } else { None })
-        .collect();
+    let mut ranks = Vec::new();
+    for slot in rows.iter().flat_map(|row| &row.slots) {
+        if let Slot::Rank(rank) = slot {
+            ranks.push(*rank);
+        }
+    }
     let mut panels: Vec<Panel> = axes.iter().map(|axis| panel(plan, axis, &ranks, focus)).collect();
 
     let highest = ranks.iter().max().map_or(String::new(), Rank::to_string);
@@ -94,8 +99,8 @@ pub fn plan_svg(plan: &Plan, rank: Option<Rank>) -> String {
     let panel_width = cells.chain(headers).max().unwrap_or(0) + GAP;
     let panel_height = PANEL_HEADER + rows.len() * ROW + GAP / 2;
     let left = MARGIN + rows.iter().map(|row| text_width(&row.label, 12)).max().unwrap_or(0) + 10;
-    let fit = (WIDEST.saturating_sub(left) / panel_width).max(1);
-    let lines = panels.len().div_ceil(fit);
+    let max_across = (MAX_WIDTH.saturating_sub(left) / panel_width).max(1);
+    let lines = panels.len().div_ceil(max_across);
     let across = panels.len().div_ceil(lines.max(1));
     for (at, panel) in panels.iter_mut().enumerate() {
         panel.x = left + at % across * panel_width;
@@ -103,14 +108,15 @@ pub fn plan_svg(plan: &Plan, rank: Option<Rank>) -> String {
         panel.starts_line = at % across == 0;
     }
 
-    let (title, subtitle) = (outline::title(plan), outline::subtitle(plan));
+    let title = outline::title(plan);
+    let subtitle = outline::subtitle(plan);
     let has_grey = panels.iter().any(|panel| panel.colours.len() < ranks.len());
     let grey = if has_grey { " Grey ranks are in other groups." } else { "" };
     let footnote = format!("Ranks of a group share a colour.{grey}");
-    let words =
+    let text_needs =
         text_width(&title, 18).max(text_width(&subtitle, 12)).max(text_width(&footnote, 11));
     render(&Picture {
-        width: (left + across * panel_width).saturating_sub(GAP).max(MARGIN + words) + MARGIN,
+        width: (left + across * panel_width).saturating_sub(GAP).max(MARGIN + text_needs) + MARGIN,
         height: HEADER + lines * panel_height + MARGIN,
         title,
         subtitle,
@@ -123,18 +129,23 @@ pub fn plan_svg(plan: &Plan, rank: Option<Rank>) -> String {
 }
 
 /// The positions to draw out of `count`, each with how many were left out before it.
-fn sample(count: usize, most: usize, wanted: impl Iterator<Item = usize>) -> Vec<(usize, usize)> {
-    let leading = if count <= most { count } else { LEADING };
+fn sample(count: usize, max: usize, wanted: impl Iterator<Item = usize>) -> Vec<(usize, usize)> {
+    let leading = if count <= max { count } else { LEADING };
     let kept: BTreeSet<usize> = (0..leading).chain(wanted).chain(count.checked_sub(1)).collect();
     let mut next = 0;
-    kept.into_iter().map(|at| (at, at - std::mem::replace(&mut next, at + 1))).collect()
+    let mut sampled = Vec::new();
+    for position in kept {
+        sampled.push((position, position - next));
+        next = position + 1;
+    }
+    sampled
 }
 
 fn rows(cluster: &Cluster, wanted: &[Rank]) -> Vec<Row> {
-    let homes =
+    let wanted_nodes =
         wanted.iter().filter_map(|&rank| cluster.node_of(rank).ok()).map(|node| node as usize);
     let mut rows = Vec::new();
-    for (node, left_out) in sample(cluster.nodes() as usize, MOST_NODES, homes) {
+    for (node, left_out) in sample(cluster.nodes() as usize, MAX_NODES, wanted_nodes) {
         if left_out > 0 {
             rows.push(Row { label: counted(left_out as u64, "more node"), slots: Vec::new() });
         }
@@ -152,11 +163,11 @@ fn slots(cluster: &Cluster, node: u32, wanted: &[Rank]) -> Vec<Slot> {
     let here = wanted.iter().filter(|&&rank| cluster.node_of(rank).is_ok_and(|home| home == node));
     let here = here.filter_map(|&wanted| ranks().position(|rank| rank == wanted));
     let mut slots = Vec::new();
-    for (at, left_out) in sample(ranks().len(), MOST_RANKS, here) {
+    for (at, left_out) in sample(ranks().len(), MAX_RANKS, here) {
         slots.extend((left_out > 0).then_some(Slot::LeftOut));
         slots.extend(ranks().nth(at).map(Slot::Rank));
     }
-    slots.extend((ranks().len()..outline::slots(cluster) as usize).map(|_| Slot::Idle));
+    slots.extend((ranks().len()..outline::devices_drawn(cluster) as usize).map(|_| Slot::Idle));
     slots
 }
 
@@ -166,15 +177,15 @@ fn panel(plan: &Plan, axis: &Axis, ranks: &[Rank], focus: Rank) -> Panel {
         x: 0,
         y: 0,
         starts_line: false,
-        name: legible(axis.name()),
+        name: printable(axis.name()),
         short_name: shortened(axis.name(), LONGEST_NAME),
         caption: outline::groups(axis) + &scope.unwrap_or_default(),
         colours: colours(axis, ranks, focus),
     }
 }
 
-/// With no hover to tell two groups of one colour apart, no colour is used twice. They go to the
-/// group of `focus` and to those with the most ranks drawn.
+/// A still picture cannot tell two groups of one colour apart, so no colour is used twice. The
+/// colours go to the group of `focus`, and to the groups with the most ranks drawn.
 fn colours(axis: &Axis, ranks: &[Rank], focus: Rank) -> BTreeMap<Rank, &'static str> {
     let mut groups: BTreeMap<u32, Vec<Rank>> = BTreeMap::new();
     for (rank, split) in ranks.iter().filter_map(|&rank| Some((rank, axis.split(rank)?))) {

@@ -3,10 +3,12 @@
 use askama::Template;
 use mesh::{Axis, Finding, Plan, Rank};
 use serde::Serialize;
+use util::text::printable;
 
-use super::{COLOURS, DrawError, STYLE, count, legible, outline, plan_svg, render};
+use super::{COLOURS, DrawError, STYLE, count_findings, outline, plan_svg, render};
+use crate::shown;
 
-const MOST_RANKS: u32 = 1 << 18;
+const MAX_RANKS: u32 = 1 << 18;
 const SCRIPTS: [&str; 2] =
     [include_str!("../../templates/map.js"), include_str!("../../templates/plan.js")];
 
@@ -15,19 +17,19 @@ const SCRIPTS: [&str; 2] =
 struct Page<'a> {
     plan: &'a Plan,
     findings: &'a [Finding],
-    data: Data,
+    data: ScriptData,
     /// Shown where scripts are off.
     picture: String,
 }
 
 #[derive(Serialize)]
-struct Data {
+struct ScriptData {
     world: u32,
     slots: u32,
     colours: &'static [&'static str],
     islands: Option<Vec<u32>>,
     nodes: Vec<Node>,
-    axes: Vec<Choice>,
+    axes: Vec<PickerEntry>,
     first_axis: usize,
     pinned: Option<u32>,
 }
@@ -42,7 +44,7 @@ struct Node {
 
 /// An axis or view in the picker.
 #[derive(Serialize)]
-struct Choice {
+struct PickerEntry {
     name: String,
     size: u32,
     /// One group after another, each in its own order.
@@ -51,7 +53,7 @@ struct Choice {
     row: Row,
 }
 
-/// The rest of a [`Choice`]'s row in the table of axes.
+/// The rest of a [`PickerEntry`]'s row in the table of axes.
 struct Row {
     is_view: bool,
     groups: String,
@@ -72,8 +74,8 @@ pub fn plan_html(
 ) -> Result<String, DrawError> {
     let cluster = plan.cluster();
     let world = cluster.world();
-    if world > MOST_RANKS {
-        return Err(DrawError::TooManyRanks { world, most: MOST_RANKS });
+    if world > MAX_RANKS {
+        return Err(DrawError::TooManyRanks { world, most: MAX_RANKS });
     }
     let node = |node| Node {
         name: outline::node_name(cluster, node),
@@ -82,11 +84,11 @@ pub fn plan_html(
     };
     let mut nodes: Vec<Node> = (0..cluster.nodes()).map(node).collect();
     nodes.sort_by_key(|node| node.domain);
-    let axes: Vec<_> =
-        outline::axes_and_views(plan).into_iter().map(|axis| choice(plan, axis)).collect();
-    let data = Data {
+    let axes = plan.main_axes().chain(shown::shown_views(plan));
+    let axes: Vec<PickerEntry> = axes.map(|axis| picker_entry(plan, axis)).collect();
+    let data = ScriptData {
         world,
-        slots: outline::slots(cluster),
+        slots: outline::devices_drawn(cluster),
         colours: &COLOURS,
         islands: cluster.island_of_device().map(<[u32]>::to_vec),
         nodes,
@@ -97,19 +99,27 @@ pub fn plan_html(
     Ok(render(&Page { plan, findings, data, picture: plan_svg(plan, rank) }))
 }
 
-fn choice(plan: &Plan, axis: &Axis) -> Choice {
-    let twins = outline::views(plan)
-        .filter(|view| view.name() != axis.name() && view.group_name() == axis.group_name());
-    Choice {
-        name: legible(axis.name()),
+fn picker_entry(plan: &Plan, axis: &Axis) -> PickerEntry {
+    let has_same_groups = |view: &&Axis| {
+        view.size() > 1
+            && view.name() != axis.name()
+            && view.group_name() == axis.group_name()
+            && !shown::is_for_absent_experts(plan, view)
+    };
+    let same_groups = plan.views().iter().filter(has_same_groups);
+    PickerEntry {
+        name: printable(axis.name()),
         size: axis.size(),
         members: axis.groups().flat_map(|group| group.iter()).map(|rank| rank.0).collect(),
         row: Row {
-            is_view: plan.views().iter().any(|view| view.name() == axis.name()),
+            is_view: shown::is_view(plan, axis.name()),
             groups: outline::groups(axis),
             scope: plan.cluster().scope(axis).to_string(),
             group_name: axis.group_name().to_string(),
-            same_groups: twins.map(|view| legible(view.name())).collect::<Vec<_>>().join(", "),
+            same_groups: same_groups
+                .map(|view| printable(view.name()))
+                .collect::<Vec<_>>()
+                .join(", "),
         },
     }
 }

@@ -1,13 +1,10 @@
 //! A node's PCI tree, laid out from the CPUs on the left to the NICs and NVLinks on the right.
 
 use askama::Template;
-use mesh::text::counted;
-use topo::{
-    Gpu, Limit, LinkKind, Nic, PartKind, Source, Topology,
-    words::{figure, numbered},
-};
+use topo::{Gpu, Limit, LinkKind, Nic, PartKind, Source, Topology};
+use util::text::{counted, figure, numbered, printable};
 
-use super::{legible, render, shortened, text_width};
+use super::{render, shortened, text_width};
 
 const ROW: usize = 32;
 /// The room between two columns, for a link and its rate.
@@ -42,28 +39,28 @@ struct Item {
     width: usize,
 }
 
-/// Between the CPUs at two heights.
+/// A link between two CPUs, given by the heights of their boxes.
 struct CpuLink {
     from: usize,
     to: usize,
     is_bottleneck: bool,
 }
 
-/// What some rings make of the node.
-pub(super) struct Load<'a> {
+/// The bottleneck of a set of rings, and the NICs that they use.
+pub(super) struct RingUsage<'a> {
     pub limit: Option<&'a Limit>,
-    /// The NICs that carry them, if they need the network.
+    /// Empty if the rings need no network.
     pub nics: &'a [u32],
 }
 
-impl Load<'_> {
+impl RingUsage<'_> {
     fn is_limited_by(&self, part: usize, kinds: &[LinkKind]) -> bool {
         self.limit.is_some_and(|limit| limit.part() == part && kinds.contains(&limit.kind()))
     }
 }
 
-pub(super) fn svg(node: &Topology, load: &Load) -> String {
-    let mut items = items(node, load);
+pub(super) fn svg(node: &Topology, usage: &RingUsage) -> String {
+    let mut items = items(node, usage);
     let (width, height) = place(&mut items);
     let cpus: Vec<usize> = (0..items.len()).filter(|&at| items[at].class == "cpu").collect();
     let link = |from: usize, to: usize, is_bottleneck| CpuLink {
@@ -72,19 +69,20 @@ pub(super) fn svg(node: &Topology, load: &Load) -> String {
         is_bottleneck,
     };
     let mut cpu_links: Vec<_> = cpus.windows(2).map(|pair| link(pair[0], pair[1], false)).collect();
-    if let Some(limit) = load.limit.filter(|limit| limit.kind() == LinkKind::Socket) {
+    if let Some(limit) = usage.limit.filter(|limit| limit.kind() == LinkKind::Socket) {
         cpu_links.push(link(limit.part(), limit.far_end().unwrap_or(limit.part()), true));
     }
     render(&Tree { width, height, items, cpu_links })
 }
 
-/// The parts in their own positions, then what hangs from the cards and GPUs.
-fn items(node: &Topology, load: &Load) -> Vec<Item> {
-    let mut items: Vec<Item> = (0..node.parts().len()).map(|at| part(node, at, load)).collect();
-    items.extend(node.nics().iter().enumerate().map(|(at, nic)| wire(nic, at, load)));
+/// An item for each part, at the part's own index. Then come the NICs and the GPUs' links.
+fn items(node: &Topology, usage: &RingUsage) -> Vec<Item> {
+    let mut items: Vec<Item> =
+        (0..node.parts().len()).map(|at| part_item(node, at, usage)).collect();
+    items.extend(node.nics().iter().enumerate().map(|(at, nic)| nic_item(nic, at, usage)));
     let islands = node.islands();
-    items.extend(node.gpus().iter().filter_map(|gpu| nvlinks(gpu, &islands, load)));
-    let to_cpu = load.limit.filter(|limit| limit.kind() == LinkKind::GpuToCpu);
+    items.extend(node.gpus().iter().filter_map(|gpu| nvlink_item(gpu, &islands, usage)));
+    let to_cpu = usage.limit.filter(|limit| limit.kind() == LinkKind::GpuToCpu);
     items.extend(to_cpu.map(|limit| Item {
         label: "direct link to its CPU".to_owned(),
         rate: rate(Some(limit.gb_s())),
@@ -96,7 +94,7 @@ fn items(node: &Topology, load: &Load) -> Vec<Item> {
     items
 }
 
-fn part(node: &Topology, at: usize, load: &Load) -> Item {
+fn part_item(node: &Topology, at: usize, usage: &RingUsage) -> Item {
     let part = &node.parts()[at];
     let devs: Vec<u32> = node.gpus().iter().filter(|gpu| gpu.part() == at).map(Gpu::dev).collect();
     let (class, noun) = match part.kind() {
@@ -117,30 +115,30 @@ fn part(node: &Topology, at: usize, load: &Load) -> Item {
         },
         rate: rate(part.uplink_gb_s()),
         detail: source(part.source()),
-        is_bottleneck: load.is_limited_by(at, &pci),
+        is_bottleneck: usage.is_limited_by(at, &pci),
         parent: part.parent(),
         ..Item::default()
     }
 }
 
-fn wire(nic: &Nic, at: usize, load: &Load) -> Item {
-    let is_idle = !load.nics.is_empty() && !load.nics.contains(&nic.dev());
+fn nic_item(nic: &Nic, at: usize, usage: &RingUsage) -> Item {
+    let is_idle = !usage.nics.is_empty() && !usage.nics.contains(&nic.dev());
     let label = named(format!("NIC {}", nic.dev()), nic.name());
     Item {
         class: "nic",
         label: if is_idle { label + ", idle" } else { label },
         rate: rate(nic.gb_s()),
-        detail: legible(nic.name()),
+        detail: printable(nic.name()),
         is_idle,
-        is_bottleneck: load.is_limited_by(nic.part(), &[LinkKind::Wire])
-            && load.limit.is_some_and(|limit| limit.far_end() == Some(at)),
+        is_bottleneck: usage.is_limited_by(nic.part(), &[LinkKind::Wire])
+            && usage.limit.is_some_and(|limit| limit.far_end() == Some(at)),
         parent: Some(nic.part()),
         ..Item::default()
     }
 }
 
-fn nvlinks(gpu: &Gpu, islands: &[Vec<u32>], load: &Load) -> Option<Item> {
-    let is_bottleneck = load.is_limited_by(gpu.part(), &[LinkKind::Nvlink]);
+fn nvlink_item(gpu: &Gpu, islands: &[Vec<u32>], usage: &RingUsage) -> Option<Item> {
+    let is_bottleneck = usage.is_limited_by(gpu.part(), &[LinkKind::Nvlink]);
     let island = islands.iter().find(|island| island.contains(&gpu.dev()));
     let island = island.filter(|island| island.len() > 1)?;
     let links = match gpu.nvlinks() {
@@ -149,7 +147,7 @@ fn nvlinks(gpu: &Gpu, islands: &[Vec<u32>], load: &Load) -> Option<Item> {
     };
     Some(Item {
         label: format!("{links}, among {}", numbered("GPU", island.iter().copied())),
-        rate: rate(load.limit.filter(|_| is_bottleneck).map(Limit::gb_s)),
+        rate: rate(usage.limit.filter(|_| is_bottleneck).map(Limit::gb_s)),
         is_bottleneck,
         parent: Some(gpu.part()),
         ..Item::default()
@@ -165,10 +163,11 @@ fn rate(gb_s: Option<f64>) -> String {
 }
 
 fn source(source: &Source) -> String {
-    legible(&source.to_string())
+    printable(&source.to_string())
 }
 
-/// Gives each leaf a row, which it shares with the parents whose first child it is. Returns the size.
+/// Gives each leaf a row, and puts each parent in the row of its first child. Returns the width and
+/// height of the tree.
 fn place(items: &mut [Item]) -> (usize, usize) {
     let mut children = vec![Vec::new(); items.len()];
     let mut widths: Vec<usize> = Vec::new();
@@ -187,10 +186,15 @@ fn place(items: &mut [Item]) -> (usize, usize) {
         (0..items.len()).rev().filter(|&at| items[at].parent.is_none()).collect();
     let mut y = ROW / 4;
     while let Some(at) = pending.pop() {
-        y += if items[at].parent.is_none() { ROW / 2 } else { 0 };
-        (items[at].x, items[at].y) = (left_of(items[at].depth), y);
+        if items[at].parent.is_none() {
+            y += ROW / 2;
+        }
+        items[at].x = left_of(items[at].depth);
+        items[at].y = y;
         pending.extend(children[at].iter().rev());
-        y += if children[at].is_empty() { ROW } else { 0 };
+        if children[at].is_empty() {
+            y += ROW;
+        }
     }
     (left_of(widths.len()).saturating_sub(LINK) + 2, y)
 }

@@ -1,6 +1,7 @@
 //! A configuration file for `accelerate launch`.
 
-use mesh::{Finding, Plan, Rank, Severity, text};
+use mesh::{Finding, Plan, Rank, Severity};
+use util::{key, message, setting, text};
 
 use super::{Export, ExportError, Target, source, standard};
 
@@ -11,7 +12,7 @@ pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
     let cluster = plan.cluster();
     let size = |name| standard::size(plan, name);
 
-    // accelerate's FSDP needs something to shard over, and its DDP is the same plan without.
+    // accelerate's FSDP needs a shard group of two or more. Without one, its DDP runs the same plan.
     let sharded = size("dp_shard_cp") > 1;
     let kind = match (sharded, cluster.world()) {
         (true, _) => "FSDP",
@@ -75,7 +76,7 @@ fn check_degrees(plan: &Plan) -> Result<(), ExportError> {
                     "accelerate's mesh has no {kind} axis, and the plan has {axis} {}",
                     size(axis)
                 ),
-                format!("leave out `{axis}`, or export to torchtitan or torch"),
+                message!("leave out {}, or export to torchtitan or torch", key(axis)),
             ));
         }
     }
@@ -88,7 +89,7 @@ fn check_degrees(plan: &Plan) -> Result<(), ExportError> {
                 text::factors(model),
                 size("dp_replicate")
             ),
-            "set `strategy = \"full\"`, or export to torchtitan or torch",
+            message!("set {}, or export to torchtitan or torch", setting("strategy", "full")),
         ));
     }
     Ok(())

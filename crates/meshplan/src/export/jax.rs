@@ -1,13 +1,16 @@
 //! A module that builds JAX's `Mesh`.
 
-use mesh::{Axis, Finding, Mesh, Plan, Severity, text};
+use mesh::{Axis, Finding, Mesh, Plan, Severity};
+use util::text;
 
 use super::{Export, ExportError, Target, omitted, python, source::string, standard};
 
 pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
-    let (mesh, mut constants) = (plan.mesh(), python::mesh(plan)?);
+    let mesh = plan.mesh();
+    let mut constants = python::mesh(plan)?;
     let mut views = Vec::new();
-    let (mut expert_axes, mut expert_ranks) = ("{}".to_owned(), "[]".to_owned());
+    let mut expert_axes = "{}".to_owned();
+    let mut expert_ranks = "[]".to_owned();
     if plan.strategy().is_some() {
         let experts = standard::expert_mesh(plan).map_err(ExportError::of_mesh)?;
         views.extend([
@@ -48,7 +51,7 @@ fn uncompilable_name(mesh: &Mesh) -> Option<Finding> {
     ))
 }
 
-/// JAX follows the order of the tuple, and a view that of the mesh.
+/// JAX orders the ranks as the tuple lists the axes, so the tuple must be in mesh order, as a view is.
 fn view(mesh: &Mesh, name: &str, parts: &[impl AsRef<str>]) -> String {
     let axes = mesh.axes().iter().map(Axis::name);
     let in_order = axes.filter(|axis| parts.iter().any(|part| part.as_ref() == *axis));

@@ -22,7 +22,8 @@ mod torchtitan;
 
 use std::{error::Error, fmt, str::FromStr};
 
-use mesh::{Finding, MeshError, Plan, Severity, text};
+use mesh::{Diagnostic, Finding, MeshError, Plan, Severity};
+use util::{Message, text};
 
 /// The exported programs hold a table with a row for each rank.
 const MAX_EXPORTED_RANKS: u32 = 1 << 20;
@@ -125,27 +126,32 @@ impl Export {
     /// A failed write, which leaves any old file whole.
     #[cfg(feature = "files")]
     pub fn save(&self, path: impl AsRef<std::path::Path>) -> std::io::Result<()> {
-        crate::io::write_atomically(path.as_ref(), self.text.as_bytes())
+        util::file::write_atomically(path.as_ref(), self.text.as_bytes())
     }
 }
 
 /// Why there is no export, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ExportError(String);
+pub struct ExportError(Diagnostic);
 
 impl ExportError {
-    fn new(cause: impl fmt::Display, fix: impl fmt::Display) -> Self {
-        Self(format!("{cause}; {fix}"))
+    /// Its cause, its fix and the settings that they name.
+    pub fn diagnostic(&self) -> Diagnostic {
+        self.0.clone()
+    }
+
+    fn new(cause: impl Into<Message>, fix: impl Into<Message>) -> Self {
+        Self(Diagnostic::new(cause).with_fix(fix))
     }
 
     fn of_mesh(error: MeshError) -> Self {
-        Self(error.to_string())
+        Self(error.diagnostic())
     }
 }
 
 impl fmt::Display for ExportError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        self.0.fmt(f)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Writing source text in which users' names stay text.
 
 use mesh::Plan;
+use util::text::counted;
 
 const WIDTH: usize = 88;
 
@@ -20,9 +21,10 @@ pub(super) fn fill(template: &str, slots: &[(&str, &str)]) -> String {
 
 /// One line that says which plan a file holds, with none of the user's names in it.
 pub(super) fn origin(plan: &Plan) -> String {
-    let (cluster, fingerprint) = (plan.cluster(), plan.fingerprint());
-    let ranks = mesh::text::counted(cluster.world(), "rank");
-    let nodes = mesh::text::counted(cluster.nodes(), "node");
+    let cluster = plan.cluster();
+    let fingerprint = plan.fingerprint();
+    let ranks = counted(cluster.world(), "rank");
+    let nodes = counted(cluster.nodes(), "node");
     format!("Written by meshplan: plan {fingerprint}, {ranks} on {nodes}.")
 }
 
@@ -38,7 +40,7 @@ pub(super) fn string(text: &str) -> String {
 }
 
 /// One word for bash, in ASCII and on one line, so that sbatch finds no directive in it either.
-pub(super) fn word(text: &str) -> String {
+pub(super) fn shell_word(text: &str) -> String {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if text.bytes().all(is_plain) {
         return format!("'{text}'");

@@ -1,6 +1,8 @@
-//! A strategy's axes, and what torchtitan and accelerate, which lay them out themselves, can take.
+//! The axes of a strategy. torchtitan and accelerate lay these out themselves from the degrees, so
+//! they can express only some plans.
 
 use mesh::{Axis, Finding, Mesh, MeshError, Plan, Rank, Strategy};
+use util::{Message, key, message, setting};
 
 use super::{ExportError, Target, omitted};
 
@@ -22,25 +24,28 @@ pub(super) fn keeps_parameters(plan: &Plan) -> bool {
     matches!(plan.strategy(), Some(Strategy::Zero2 | Strategy::HybridZero2))
 }
 
-/// Refuses a plan that is not FSDP2 over ranks that count up through the usual axes, and warns of
-/// what the degrees leave out.
+/// Refuses a plan that its degrees alone would not rebuild: it must be FSDP2, with the usual order
+/// of axes and with ascending ranks. Warns of the views and communicators that are lost.
 pub(super) fn check_degrees_suffice(
     plan: &Plan,
     target: Target,
 ) -> Result<Vec<Finding>, ExportError> {
-    let refuse = |cause: &str, fix: &str| {
-        Err(ExportError::new(format!("{target} {cause}"), format!("{fix}, or export to torch")))
+    let refuse = |cause: &str, fix: Message| {
+        Err(ExportError::new(format!("{target} {cause}"), message!("{}, or export to torch", fix)))
     };
     let cp = size(plan, "cp");
     match plan.strategy() {
-        None => return refuse("has fixed axes, and the plan has its own", "use a `strategy`"),
+        None => {
+            let fix = message!("use a {}", key("strategy"));
+            return refuse("has fixed axes, and the plan has its own", fix);
+        }
         Some(Strategy::Zero1) => {
             let cause = "cannot shard the optimizer state alone, as zero1 does";
-            return refuse(cause, "set `strategy = \"zero2\"`");
+            return refuse(cause, message!("set {}", setting("strategy", "zero2")));
         }
         Some(Strategy::Replicate) if cp > 1 => {
             let cause = format!("shards parameters over cp {cp}, and replicate shards nothing");
-            return refuse(&cause, "set `strategy = \"hybrid\"`");
+            return refuse(&cause, message!("set {}", setting("strategy", "hybrid")));
         }
         Some(_) => {}
     }
@@ -49,15 +54,19 @@ pub(super) fn check_degrees_suffice(
     if !used.is_sorted_by_key(|name| AXES.iter().position(|usual| usual == name)) {
         let cause =
             format!("orders its axes {}, and the plan has {}", AXES.join(", "), used.join(", "));
-        return refuse(&cause, "leave out `order` and `megatron_order`");
+        return refuse(
+            &cause,
+            message!("leave out {} and {}", key("order"), key("megatron_order")),
+        );
     }
     if let Some((at, rank)) = (0..).zip(plan.mesh().ranks()).find(|&(at, rank)| rank != Rank(at)) {
         let cause = format!(
-            "fills its mesh in rank order, and the plan has rank {rank} in place of rank {at} to keep its groups together"
+            "fills its mesh in rank order, and the plan has rank {rank} in place of rank {at} \
+             to keep its groups together"
         );
         return refuse(
             &cause,
-            "give the ranks of each node, domain and NVLink island adjacent numbers",
+            "give the ranks of each node, domain and NVLink island adjacent numbers".into(),
         );
     }
     Ok(omitted(plan, target, plan.added_views().map(|(name, _)| name)).into_iter().collect())

@@ -1,6 +1,7 @@
 //! A module that builds PyTorch's `DeviceMesh`.
 
-use mesh::{Axis, Finding, Mesh, MeshError, Plan, Severity, Strategy, text};
+use mesh::{Axis, Finding, Mesh, MeshError, Plan, Severity, Strategy};
+use util::text;
 
 use super::{Export, ExportError, python, source::string, standard};
 
@@ -24,8 +25,9 @@ pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
     })
 }
 
-/// Each view among the axes that it is used with. The first layout that has a name serves it, so
-/// those for FSDP lead: PyTorch needs all meshes that shard a tensor to list the ranks alike.
+/// Meshes in which each view is an axis, beside the axes that it is used with. The exported module
+/// takes a view from the first layout that has it. FSDP's layouts come first, because PyTorch needs
+/// all meshes that shard one tensor to list the ranks alike.
 fn layouts(plan: &Plan) -> Result<Vec<String>, MeshError> {
     let mesh = plan.mesh();
     let layout = |mesh: &Mesh, names: &[&str]| {
@@ -71,23 +73,26 @@ fn sorted_groups(plan: &Plan) -> Option<Finding> {
             Severity::Warning,
             "sorted-groups",
             format!(
-                "the groups of {} do not list their ranks in ascending order, and PyTorch sorts a group's ranks unless told not to",
+                "the groups of {} do not list their ranks in ascending order, and PyTorch \
+                 sorts a group's ranks unless told not to",
                 unsorted.join(", ")
             ),
-            "take every group from the exported module, which passes `sort_ranks=False`; `DeviceMesh(…)` and `_flatten` would put the shards in another order",
+            "take every group from the exported module, which passes `sort_ranks=False`; \
+             `DeviceMesh(…)` and `_flatten` would put the shards in another order",
         )
     })
 }
 
 fn fsdp1_shard_size_one(plan: &Plan) -> Option<Finding> {
     let replicas = standard::size(plan, "dp_replicate");
-    let exposed = plan.strategy()?.is_hybrid() && standard::size(plan, "dp_shard") == 1;
-    (exposed && replicas > 1).then(|| {
+    let is_affected = plan.strategy()?.is_hybrid() && standard::size(plan, "dp_shard") == 1;
+    (is_affected && replicas > 1).then(|| {
         Finding::new(
             Severity::Warning,
             "fsdp1-shard-size-one",
             format!(
-                "at shard size 1, FSDP1's hybrid strategies fall back to NO_SHARD within each rank, and stop averaging gradients over the {replicas} replicas"
+                "at shard size 1, FSDP1's hybrid strategies fall back to NO_SHARD within each \
+                 rank, and stop averaging gradients over the {replicas} replicas"
             ),
             "use `fully_shard`, or give FSDP1 the exported `fsdp1_options()`",
         )

@@ -1,6 +1,7 @@
 //! A module that sets the parallelism of a torchtitan recipe.
 
 use mesh::Plan;
+use util::{message, setting};
 
 use super::{Export, ExportError, Target, python, standard};
 
@@ -20,7 +21,7 @@ pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
     if ep > 1 && ep < tp {
         return Err(ExportError::new(
             format!("torchtitan needs ep to be at least tp, and the plan has ep {ep} and tp {tp}"),
-            format!("set `ep = {tp}`, or export to torch"),
+            message!("set {}, or export to torch", setting("ep", tp)),
         ));
     }
 

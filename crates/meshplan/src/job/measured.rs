@@ -1,31 +1,14 @@
 //! Bandwidths that were measured: by `meshplan check`, or by nccl-tests.
 
 use cost::{Collective, Measurement};
-use mesh::{Cluster, Diagnostic};
-use serde::Deserialize;
+use mesh::{Cluster, Diagnostic, Scope};
 use topo::{Evidence, TopoError};
-use util::{
-    key, message,
-    text::{excerpt, quoted},
+use util::{key, message, text::excerpt};
+
+use crate::{
+    driver::BackendChoice,
+    report::{FORMAT, check_fields::CheckFields},
 };
-
-/// The part of the JSON report of `meshplan check` that estimates use.
-#[derive(Deserialize)]
-struct Report {
-    format: u32,
-    backend: String,
-    axes: Vec<CheckedAxis>,
-}
-
-#[derive(Deserialize)]
-struct CheckedAxis {
-    name: String,
-    size: u32,
-    scope: String,
-    #[serde(default)]
-    is_view: bool,
-    busbw_gb_s: Option<f64>,
-}
 
 /// The kind is told by content. The machines are taken to be like those of `cluster`.
 pub(super) fn read(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, Diagnostic> {
@@ -96,16 +79,16 @@ fn domain_ranks(cluster: &Cluster) -> u32 {
 }
 
 fn from_check(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, Diagnostic> {
-    let report: Report = serde_json::from_str(text).map_err(|error| {
+    let report: CheckFields = serde_json::from_str(text).map_err(|error| {
         let error = excerpt(&error.to_string(), 200);
         Diagnostic::new(format!("this is no JSON report of `meshplan check`: {error}"))
     })?;
-    if report.format != 1 {
-        let cause = format!("its format is {}, and this meshplan reads 1", report.format);
+    if report.format != FORMAT {
+        let cause = format!("its format is {}, and this meshplan reads {FORMAT}", report.format);
         return Err(Diagnostic::new(cause).with_fix("upgrade meshplan"));
     }
-    if report.backend != "nccl" {
-        let backend = quoted(&report.backend);
+    let backend = report.backend.0;
+    if backend != BackendChoice::Nccl {
         let cause = format!(
             "it was made with the {backend} back end, whose figures say nothing about GPUs"
         );
@@ -117,8 +100,8 @@ fn from_check(text: &str, cluster: &Cluster) -> Result<Vec<Measurement>, Diagnos
     let mut found = Vec::new();
     for axis in report.axes.iter().rev().filter(|axis| axis.size > 1) {
         // The members of a group that share an NVLink domain.
-        let local = match (&*axis.name, &*axis.scope) {
-            (_, "intra_node" | "intra_domain") => Some(axis.size),
+        let local = match (&*axis.name, axis.scope.0) {
+            (_, Scope::IntraNode | Scope::IntraDomain) => Some(axis.size),
             ("world", _) => Some(domain.min(axis.size / 2)),
             _ if axis.is_view => None,
             _ => Some(domain.div_ceil(stride).min(axis.size / 2)),

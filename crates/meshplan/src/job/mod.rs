@@ -4,7 +4,6 @@
 mod error;
 mod estimates;
 mod hardware;
-#[cfg(feature = "schema")]
 mod json_schema;
 mod keys;
 mod limits;
@@ -138,6 +137,13 @@ impl Job {
     /// Whether it carries a fingerprint, which the plan must match.
     pub fn is_saved_plan(&self) -> bool {
         self.file.fingerprint.is_some()
+    }
+
+    /// Whether it states nothing at all.
+    #[cfg(feature = "comm")]
+    pub(crate) fn is_empty(&self) -> bool {
+        let keys = |file: &JobFile| serde_json::to_value(file).ok();
+        keys(&self.file) == keys(&JobFile::default())
     }
 
     /// Sets one key from text, such as `"128k"` for `seq_len`. A list has commas between its entries,

@@ -22,9 +22,9 @@ use super::{
 /// A job for meshplan, in TOML or JSON. Rules that join several keys are checked when it is read.
 /// In JSON, null leaves a key out.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
-#[cfg_attr(feature = "schema", schemars(title = "meshplan job file or saved plan"))]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
+#[schemars(title = "meshplan job file or saved plan")]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct JobFile {
     /// Where an editor finds this schema. meshplan ignores it, and does not save it.
@@ -33,7 +33,7 @@ pub(super) struct JobFile {
     /// The version of the file format.
     pub format: Version,
     /// Makes the file a saved plan, whose groups must match it. Saving a plan writes it.
-    #[cfg_attr(feature = "schema", schemars(pattern("^[0-9a-f]{16}$")))]
+    #[schemars(pattern("^[0-9a-f]{16}$"))]
     pub fingerprint: Option<String>,
     /// Where the ranks are, and the hardware. Counts that overlap must agree.
     #[serde(default)]
@@ -50,8 +50,8 @@ pub(super) struct JobFile {
 }
 
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ClusterTable {
     /// The number of ranks.
@@ -95,8 +95,8 @@ pub(super) struct ClusterTable {
 }
 
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct MeshTable {
     /// How state is sharded; hybrid by default. Names such as hsdp, fsdp and ddp work too.
@@ -130,8 +130,8 @@ pub(super) struct MeshTable {
 }
 
 #[skip_serializing_none]
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct AxisEntry {
     /// The name of the axis.
@@ -140,8 +140,8 @@ pub(super) struct AxisEntry {
     pub size: Option<Count>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ViewEntry {
     /// The name of the view.
@@ -150,8 +150,8 @@ pub(super) struct ViewEntry {
     pub axes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct DedicatedEntry {
     /// The name to ask for it by.
@@ -160,16 +160,16 @@ pub(super) struct DedicatedEntry {
     pub axis: String,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ShardingTable {
     /// The rules, in order of priority.
     pub rules: Vec<RuleEntry>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct RuleEntry {
     /// A logical axis.

@@ -25,8 +25,8 @@ use super::{
 };
 
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct ModelTable {
     /// A well-known model.
@@ -60,8 +60,8 @@ pub(super) struct ModelTable {
 }
 
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(!remote))]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
+#[schemars(!remote)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(super) struct TrainingTable {
     /// The tokens in a sequence, such as 4096 or "128k". Estimates need it.
@@ -75,10 +75,10 @@ pub(super) struct TrainingTable {
     /// What matrices are multiplied in; bf16 by default.
     precision: Option<Unchecked<Precision>>,
     /// What gradients are summed across ranks in.
-    #[cfg_attr(feature = "schema", schemars(extend(
+    #[schemars(extend(
         "examples" = ["fp32", "bf16", "fp16"],
         "not" = {"type": "string", "pattern": "8"},
-    )))]
+    ))]
     reduce_precision: Option<Unchecked<Precision>>,
     /// What the backward pass computes again; none by default. Also "layers:N", and true for full.
     pub recompute: Option<Unchecked<Recompute>>,

@@ -1,12 +1,10 @@
 //! The lists that `meshplan axes` takes, as `FLAG=VALUE` lines. The command itself runs them.
 #![no_main]
 
-use std::{ffi::OsString, process::ExitCode};
-
 use meshplan::text::axis_sizes;
 use meshplan_fuzz::assignments;
 
-/// Those whose values are ours to parse. clap would end the process over any other's.
+/// The flags whose values are ours to parse.
 const SINGLE: [&str; 4] = ["mesh", "names", "shape", "to"];
 const REPEATED: [&str; 3] = ["rule", "manual", "partial"];
 /// Shards are listed rank by rank, so larger meshes are skipped to keep executions quick.
@@ -28,6 +26,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     line.extend(flags.map(|(flag, value)| format!("--{flag}={value}")));
     line.extend(first("json").map(|_| "--format=json".to_owned()));
     line.extend(first("strict").map(|_| "--strict".to_owned()));
-    let code = cli::run(line.into_iter().map(OsString::from));
-    assert!(code == ExitCode::SUCCESS || code == ExitCode::from(2));
+    assert!(matches!(cli::run(line), 0 | 2));
 });

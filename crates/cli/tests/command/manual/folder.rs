@@ -134,7 +134,8 @@ impl Folder {
         let mut command = Command::new(MESHPLAN);
         command.args(args).env_clear().envs(variables.clone()).current_dir(&self.0).stdin(stdin);
         command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
-        let (mut child, start) = (command.spawn().unwrap(), Instant::now());
+        let mut child = command.spawn().unwrap();
+        let start = Instant::now();
         while child.try_wait().unwrap().is_none() && start.elapsed() < DEADLINE {
             thread::sleep(Duration::from_millis(5));
         }

@@ -28,7 +28,9 @@ struct Block {
 fn blocks(markdown: &str) -> Vec<Block> {
     let mut lines =
         (1..).zip(markdown.lines()).map(|(number, it)| Line { number, text: it.into() });
-    let (mut blocks, mut prose, mut in_paragraph) = (Vec::new(), Vec::<Line>::new(), false);
+    let mut blocks = Vec::new();
+    let mut prose = Vec::<Line>::new();
+    let mut in_paragraph = false;
     while let Some(line) = lines.next() {
         let text = line.text.trim();
         let info = text.trim_start_matches(['`', '~']);
@@ -86,7 +88,8 @@ fn file(lines: &[Line]) -> Option<Step> {
 }
 
 pub fn steps(markdown: &str) -> Vec<Step> {
-    let (mut steps, mut follows_shell) = (Vec::new(), false);
+    let mut steps = Vec::new();
+    let mut follows_shell = false;
     for Block { language, lines, prose } in blocks(markdown) {
         let is_near = prose.len() <= 1 && !prose.iter().any(|it| it.text.starts_with('#'));
         let follows = std::mem::take(&mut follows_shell) && is_near;

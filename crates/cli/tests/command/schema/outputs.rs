@@ -1,75 +1,34 @@
-//! Each subcommand's schema against its real JSON. The output may have nothing that the schema
-//! lacks, and the schema no field, type or optional field that these runs do not show.
+//! Each subcommand's schema against its real JSON.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{fs, path::Path};
 
 use serde_json::{Value, json};
 
-use super::{parts, properties, resolved, schema, strings};
+use super::schema;
 use crate::meshplan;
 
-/// What a set of runs showed of a schema.
-struct Survey<'a> {
-    root: &'a Value,
-    /// Nodes of the schema by address, each with a type that it had, or `absent`.
-    seen: BTreeSet<(*const Value, &'a str)>,
-    faults: BTreeSet<String>,
-}
-
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.is_f64() => "number",
-        Value::Number(_) => "integer",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
+/// Makes `schema` refuse the fields that it does not describe, and the names that are not among
+/// its examples. The fields of an `anyOf`'s branches count as its parent's.
+fn close(schema: &mut Value, is_branch: bool) {
+    let Some(keywords) = schema.as_object_mut() else { return };
+    if let Some(Value::Array(names)) = keywords.get("examples") {
+        let names = [&names[..], &[Value::Null]].concat();
+        keywords.insert("enum".to_owned(), names.into());
     }
-}
-
-impl<'a> Survey<'a> {
-    fn visit(&mut self, node: &'a Value, value: &Value, at: &str) {
-        let shapes = node["anyOf"].as_array().into_iter().flatten();
-        let shape = shapes
-            .map(|it| resolved(self.root, it))
-            .find(|shape| strings(&shape["required"]).iter().all(|&key| value.get(key).is_some()));
-        let node = resolved(self.root, node);
-        let nodes = Vec::from_iter([node].into_iter().chain(shape));
-        self.seen.extend(nodes.iter().map(|&node| (node as *const _, type_of(value))));
-        let examples = node["examples"].as_array();
-        if value.is_string() && examples.is_some_and(|known| !known.contains(value)) {
-            self.faults.insert(format!("{at} is {value}, which the schema's examples lack"));
-        }
-        for item in value.as_array().into_iter().flatten() {
-            self.visit(&node["items"], item, &format!("{at}[]"));
-        }
-        let Some(fields) = value.as_object() else { return };
-        let described = Vec::from_iter(nodes.into_iter().flat_map(properties));
-        let absent = described.iter().filter(|(key, _)| !fields.contains_key(*key));
-        self.seen.extend(absent.map(|&(_, field)| (field as *const _, "absent")));
-        for (key, value) in fields {
-            let field = described.iter().find(|(name, _)| *name == key).map(|&(_, field)| field);
-            match field.or(node.get("additionalProperties")) {
-                Some(field) => self.visit(field, value, &format!("{at}.{key}")),
-                None => _ = self.faults.insert(format!("{at}.{key} is not in the schema")),
+    if !is_branch && !keywords.contains_key("additionalProperties") {
+        keywords.insert("unevaluatedProperties".to_owned(), false.into());
+    }
+    for (keyword, value) in keywords {
+        match (keyword.as_str(), value) {
+            ("properties", Value::Object(fields)) => {
+                fields.values_mut().for_each(|field| close(field, false));
             }
+            ("anyOf" | "allOf", Value::Array(branches)) => {
+                branches.iter_mut().for_each(|branch| close(branch, true));
+            }
+            ("items", item) => close(item, false),
+            _ => {}
         }
-    }
-
-    /// What the schema allows and no run showed, as `pointer: type`.
-    fn unseen(&self) -> BTreeSet<String> {
-        let mut claims = Vec::new();
-        for (at, node) in parts(self.root) {
-            claims.extend(strings(&node["type"]).into_iter().map(|kind| (at.clone(), node, kind)));
-            let optional =
-                properties(node).filter(|(key, _)| !strings(&node["required"]).contains(&&***key));
-            claims.extend(optional.map(|(key, it)| (format!("{at}/{key}"), it, "absent")));
-        }
-        claims.retain(|&(_, node, kind)| !self.seen.contains(&(node as *const _, kind)));
-        let shown =
-            |(at, _, kind): (String, _, _)| format!("{at}: {kind}").replace("/properties", "");
-        claims.into_iter().map(shown).collect()
     }
 }
 
@@ -99,33 +58,26 @@ fn write_inputs(folder: &Path) {
     files.iter().for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
 }
 
-/// Runs `lines` in turn. `out_of_reach` lists what only other machines can show.
+/// Runs `lines` in turn.
 #[track_caller]
-fn agrees(name: &str, lines: &[&str], out_of_reach: &[&str]) {
-    let (root, folder) = (schema(name), tempfile::tempdir().unwrap());
+fn agrees(name: &str, lines: &[&str]) {
+    let folder = tempfile::tempdir().unwrap();
     write_inputs(folder.path());
-    let validator = jsonschema::validator_for(&root).unwrap();
-    let mut survey = Survey { root: &root, seen: BTreeSet::new(), faults: BTreeSet::new() };
+    let mut schema = schema(name);
+    let open = jsonschema::validator_for(&schema).unwrap();
+    close(&mut schema, false);
+    let closed = jsonschema::validator_for(&schema).unwrap();
     for line in lines {
         let output = meshplan(line).arg("--format=json").current_dir(&folder).output().unwrap();
         let report: Value = serde_json::from_slice(&output.stdout)
             .unwrap_or_else(|_| panic!("`{line}` printed no JSON: {output:?}"));
-        let errors = validator.iter_errors(&report);
-        survey.faults.extend(errors.map(|it| format!("`{line}`: {}: {it}", it.instance_path())));
-        survey.visit(&root, &report, "");
-        assert!(
-            !validator.is_valid(&report) || validator.is_valid(&with_more_fields(&report, "")),
-            "the schema of {name} must let later releases add fields"
-        );
+        if let Err(error) = closed.validate(&report) {
+            panic!("`{line}` differs from its schema at {}: {error}", error.instance_path());
+        }
+        let later = with_more_fields(&report, "");
+        assert!(open.is_valid(&later), "the schema of {name} must let later releases add fields");
+        assert!(!closed.is_valid(&later) && !open.is_valid(&json!({"format": 1, "findings": []})));
     }
-    let unseen = survey.unseen();
-    let excused = BTreeSet::from_iter(out_of_reach.iter().map(|&it| it.to_owned()));
-    let faults = survey.faults.into_iter();
-    let faults = faults
-        .chain(unseen.difference(&excused).map(|it| format!("no run shows {it}")))
-        .chain(excused.difference(&unseen).map(|it| format!("{it} needs no excuse")));
-    let faults = Vec::from_iter(faults).join("\n");
-    assert!(faults.is_empty(), "schemas/{name}.json and the output differ:\n{faults}");
 }
 
 /// `value` with a new field in each object, except those whose keys are the user's.
@@ -151,7 +103,7 @@ fn plan() {
         "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 plan --from-env",
         "RANK=1 WORLD_SIZE=2 CUDA_VISIBLE_DEVICES= plan --from-env",
     ];
-    agrees("plan", &lines, &[]);
+    agrees("plan", &lines);
 }
 
 #[test]
@@ -162,7 +114,7 @@ fn env() {
         "SLURM_PROCID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_NODEID=1 \
          SLURM_STEP_NODELIST=a,b SLURM_STEP_TASKS_PER_NODE=1,1 CUDA_VISIBLE_DEVICES=3 env",
     ];
-    agrees("env", &lines, &[]);
+    agrees("env", &lines);
 }
 
 #[test]
@@ -174,7 +126,7 @@ fn axes() {
         "axes --mesh a=2,b=2 --rule x=b+a --names x",
         "axes --mesh a=2,b=2 --partial b --shape 4 --to a",
     ];
-    agrees("axes", &lines, &[]);
+    agrees("axes", &lines);
 }
 
 #[test]
@@ -184,7 +136,7 @@ fn check() {
         "check --world 2 --backend none",
         "RANK=0 WORLD_SIZE=2 check --store file:meeting --timeout 0.1",
     ];
-    agrees("check", &lines, &["/nccl_version: string"]);
+    agrees("check", &lines);
 }
 
 #[test]
@@ -197,7 +149,7 @@ fn train() {
         "train --checkpoint run --merge weights.safetensors",
         "RANK=0 WORLD_SIZE=2 train --store file:meeting --timeout 0.1",
     ];
-    agrees("train", &lines, &[]);
+    agrees("train", &lines);
 }
 
 #[test]
@@ -208,7 +160,7 @@ fn doctor() {
         "doctor matrix.txt",
         "doctor unnamed.txt",
     ];
-    agrees("doctor", &lines, &[]);
+    agrees("doctor", &lines);
 }
 
 #[test]
@@ -218,7 +170,7 @@ fn estimate() {
         "estimate estimate-v1.toml",
         "estimate --world 16 --gpu H100 --preset mixtral-8x7b --seq-len 4096 --ep 4 --tp 2",
     ];
-    agrees("estimate", &lines, &[]);
+    agrees("estimate", &lines);
 }
 
 #[test]
@@ -227,10 +179,10 @@ fn search() {
         "search --world 4 --gpu H100 --preset llama3-1b --seq-len 2048",
         "search --world 1 --gpu V100 --preset llama3-70b --seq-len 2048 --precision fp16",
     ];
-    agrees("search", &lines, &[]);
+    agrees("search", &lines);
 }
 
 #[test]
 fn export() {
-    agrees("export", &["export --to torch --world 2", "export --to sbatch --world 16"], &[]);
+    agrees("export", &["export --to torch --world 2", "export --to sbatch --world 16"]);
 }
