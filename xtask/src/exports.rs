@@ -50,8 +50,8 @@ fn python() -> Result<PathBuf> {
     ]))?;
 
     let prefix = shell::target().join("exports");
-    let (stamp, wanted) =
-        (prefix.join("installed"), format!("{torch}{PACKAGES}\n{WITHOUT_DEPENDENCIES}\n"));
+    let stamp = prefix.join("installed");
+    let wanted = format!("{torch}{PACKAGES}\n{WITHOUT_DEPENDENCIES}\n");
     if fs::read_to_string(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(prefix);
     }

@@ -100,7 +100,8 @@ fn fuzz(target: Target, programs: &Path, folder: &Path, args: &Args) -> Result<b
     if status.success() {
         println!("{name}: nothing found");
     } else {
-        let (program, found) = (fuzzer.get_program().display(), found.display());
+        let program = fuzzer.get_program().display();
+        let found = found.display();
         println!("{name}: FAILED; to see it again, run {program} on the newest file in {found}");
     }
     Ok(status.success())

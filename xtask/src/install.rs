@@ -16,8 +16,8 @@ const HEAVY: [&str; 6] = ["clap", "quick-xml", "roxmltree", "askama", "minijinja
 /// The git URL gives the last commit, and the packages the working tree.
 pub fn run() -> Result<bool> {
     let scratch = tempfile::tempdir()?;
-    let (home, url) =
-        (scratch.path(), format!("file://{}", shell::root().canonicalize()?.display()));
+    let home = scratch.path();
+    let url = format!("file://{}", shell::root().canonicalize()?.display());
 
     shell::run(
         cargo(home, "install --debug --locked --root from-git meshplan-cli --git").arg(&url),
@@ -81,8 +81,8 @@ fn try_command(meshplan: &Path) -> Result<()> {
 }
 
 fn try_library(home: &Path, url: &str) -> Result<()> {
-    let (project, readme) =
-        (home.join("user"), fs::read_to_string(shell::root().join("README.md"))?);
+    let project = home.join("user");
+    let readme = fs::read_to_string(shell::root().join("README.md"))?;
     let example = readme.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
     shell::run(&mut cargo(home, "new --vcs none user"))?;
     fs::write(project.join("src/main.rs"), example.context("the README has no example")?)?;

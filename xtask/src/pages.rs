@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> Result<bool> {
     ];
     let mut passed = true;
     for (name, test) in tests {
-        match test(&mut browser, &folder.join(name)).and(browser.check_quiet()) {
+        match test(&mut browser, &folder.join(name)).and(browser.check_no_problems()) {
             Ok(()) => println!("{name}: ok"),
             Err(error) => {
                 println!("{name}: FAILED: {error:#}");

@@ -73,7 +73,8 @@ fn debian(present: bool, packages: &str) -> Result<()> {
 
 /// One on the `PATH`; else conda-forge's CPU build, a third the size; else PyPI's.
 pub fn torchrun() -> Result<PathBuf> {
-    let (prefix, whole) = (shell::target().join("torch"), shell::target().join("torch/installed"));
+    let prefix = shell::target().join("torch");
+    let whole = shell::target().join("torch/installed");
     if let Some(found) = on_path("torchrun").filter(|_| !whole.exists()) {
         return Ok(found);
     }

@@ -4,60 +4,66 @@ use meshplan::cost::calibration::{Constants, FITTED};
 
 use super::{runs::Run, tables::Table};
 
-/// A constant, a first guess from general knowledge, and the most that makes physical sense.
-pub struct Knob {
+/// A constant, a first guess from general knowledge, and the largest value that makes physical sense.
+pub struct Parameter {
     pub name: &'static str,
     pub field: fn(&mut Constants) -> &mut f64,
     guess: f64,
-    most: f64,
+    max: f64,
 }
 
-macro_rules! knobs {
-    ($($name:ident: $guess:expr, $most:expr;)*) => {
-        &[$(Knob { name: stringify!($name), field: |all| &mut all.$name, guess: $guess, most: $most }),*]
+macro_rules! parameters {
+    ($($name:ident: $guess:expr, $max:expr;)*) => {
+        &[$(Parameter { name: stringify!($name), field: |all| &mut all.$name, guess: $guess, max: $max }),*]
     };
 }
 
-const ANY: f64 = f64::INFINITY;
+const UNBOUNDED: f64 = f64::INFINITY;
 
-const NETWORK: &[Knob] = knobs! {
+const NETWORK: &[Parameter] = parameters! {
     link_efficiency: 0.8, 1.0;
     network_efficiency: 0.8, 1.0;
-    collective_us: 10.0, ANY;
-    link_hop_us: 1.0, ANY;
-    network_hop_us: 5.0, ANY;
+    collective_us: 10.0, UNBOUNDED;
+    link_hop_us: 1.0, UNBOUNDED;
+    network_hop_us: 5.0, UNBOUNDED;
 };
-const TIME: &[Knob] = knobs! {
-    skew_us: 10.0, ANY;
-    straggler_us: 10.0, ANY;
-    flops_per_byte: 500.0, ANY;
+const TIME: &[Parameter] = parameters! {
+    skew_us: 10.0, UNBOUNDED;
+    straggler_us: 10.0, UNBOUNDED;
+    flops_per_byte: 500.0, UNBOUNDED;
     attention_efficiency: 0.5, 1.0;
     fp8_efficiency: 0.8, 1.0;
-    pointwise_passes: 3.0, ANY;
+    pointwise_passes: 3.0, UNBOUNDED;
     fused_share: 0.5, 1.0;
-    shard_passes: 2.0, ANY;
-    launch_us: 10.0, ANY;
-    overlap: 4.0, ANY;
+    shard_passes: 2.0, UNBOUNDED;
+    launch_us: 10.0, UNBOUNDED;
+    overlap: 4.0, UNBOUNDED;
 };
-const MEMORY: &[Knob] = knobs! {
-    loss_bytes: 8.0, ANY;
+const MEMORY: &[Parameter] = parameters! {
+    loss_bytes: 8.0, UNBOUNDED;
     slack: 0.1, 1.0;
 };
 
 /// An error of this size, as a logarithm, counts half as much as a small one.
 const OUTLIER: f64 = 0.1;
 /// Holds a constant near its guess where the data say nothing about it.
-const PULL: f64 = 0.003;
-const ROUNDS: usize = 25;
+const PRIOR_WEIGHT: f64 = 0.003;
+const MAX_ROUNDS: usize = 25;
+/// How often a round raises the damping before it gives up.
+const MAX_TRIES: usize = 8;
+/// The step of the finite differences.
+const NUDGE: f64 = 1e-4;
+/// The fit ends when a round lowers the loss by less than this share.
+const MIN_GAIN: f64 = 1e-4;
 
-pub fn knobs() -> impl Iterator<Item = &'static Knob> {
+pub fn parameters() -> impl Iterator<Item = &'static Parameter> {
     NETWORK.iter().chain(TIME).chain(MEMORY)
 }
 
 /// The constants of collectives, with guesses for the rest. No shipped value is left in them.
 pub fn to_tables(tables: &[&Table]) -> Constants {
     let mut start = FITTED;
-    knobs().for_each(|knob| *(knob.field)(&mut start) = knob.guess);
+    parameters().for_each(|parameter| *(parameter.field)(&mut start) = parameter.guess);
     let sizes = tables.iter().map(|table| (&table.machine, table.ratios(&start).len()));
     let weights = weights(sizes.flat_map(|(machine, rows)| vec![machine; rows]).collect());
     solve(start, NETWORK, &weights, |at| tables.iter().flat_map(|table| table.ratios(at)).collect())
@@ -65,10 +71,12 @@ pub fn to_tables(tables: &[&Table]) -> Constants {
 
 /// The constants of time and memory, on top of those of [`to_tables`].
 pub fn to_runs(start: Constants, runs: &[&Run]) -> Constants {
-    let stage = |start, knobs, ratio: fn(&Run, &Constants) -> Option<f64>| {
+    let stage = |start, parameters, ratio: fn(&Run, &Constants) -> Option<f64>| {
         let runs: Vec<_> = runs.iter().filter(|run| ratio(run, &start).is_some()).collect();
         let weights = weights(runs.iter().map(|run| &run.row.framework).collect());
-        solve(start, knobs, &weights, |at| runs.iter().filter_map(|run| ratio(run, at)).collect())
+        solve(start, parameters, &weights, |at| {
+            runs.iter().filter_map(|run| ratio(run, at)).collect()
+        })
     };
     stage(stage(start, TIME, Run::speed_ratio), MEMORY, Run::memory_ratio)
 }
@@ -79,66 +87,92 @@ fn weights(sources: Vec<&String>) -> Vec<f64> {
     sources.iter().map(|source| rows(source).powf(-0.5)).collect()
 }
 
-/// Levenberg-Marquardt on the logarithms of the constants, reweighted for a Cauchy loss.
+/// Levenberg-Marquardt on the logarithm of each parameter over its guess, reweighted in each round
+/// for a Cauchy loss.
 fn solve(
     start: Constants,
-    knobs: &[Knob],
+    parameters: &[Parameter],
     weights: &[f64],
     ratios: impl Fn(&Constants) -> Vec<f64>,
 ) -> Constants {
-    let at = |logs: &[f64]| {
+    let constants_at = |logs: &[f64]| {
         let mut constants = start;
-        for (knob, log) in knobs.iter().zip(logs) {
-            *(knob.field)(&mut constants) = knob.guess * log.exp();
+        for (parameter, log) in parameters.iter().zip(logs) {
+            *(parameter.field)(&mut constants) = parameter.guess * log.exp();
         }
         constants
     };
-    let errors = |logs: &[f64]| ratios(&at(logs)).into_iter().map(f64::ln).collect::<Vec<_>>();
-    let loss = |logs: &[f64], errors: &[f64]| {
-        let each = |(error, weight): (&f64, &f64)| weight * (error / OUTLIER).powi(2).ln_1p();
-        OUTLIER.powi(2) * errors.iter().zip(weights).map(each).sum::<f64>() + PULL * dot(logs, logs)
+    let errors_at = |logs: &[f64]| -> Vec<f64> {
+        ratios(&constants_at(logs)).into_iter().map(f64::ln).collect()
     };
-    let mut logs = vec![0.0; knobs.len()];
-    let (mut now, mut damping) = (errors(&logs), 1e-3);
-    for _ in 0..ROUNDS {
-        let root =
-            |(error, weight): (&f64, &f64)| (weight / (1.0 + (error / OUTLIER).powi(2))).sqrt();
-        let roots: Vec<f64> = now.iter().zip(weights).map(root).collect();
-        let weighted = |values: Vec<f64>| values.iter().zip(&roots).map(|(v, w)| v * w).collect();
-        let slope = |knob: usize| -> Vec<f64> {
-            let mut nudged = logs.clone();
-            nudged[knob] += 1e-4;
-            weighted(
-                errors(&nudged).iter().zip(&now).map(|(new, old)| (new - old) / 1e-4).collect(),
-            )
-        };
-        let slopes: Vec<Vec<f64>> = (0..knobs.len()).map(slope).collect();
-        let residual: Vec<f64> = weighted(now.clone());
-        let before = loss(&logs, &now);
-        let better = (0..8).find_map(|_| {
-            let row = |knob: usize| {
-                let mut row: Vec<f64> =
-                    slopes.iter().map(|other| dot(&slopes[knob], other)).collect();
-                row[knob] += PULL + damping;
-                row.push(-dot(&slopes[knob], &residual) - PULL * logs[knob]);
-                row
+
+    let mut logs = vec![0.0; parameters.len()];
+    let mut damping = 1e-3;
+    for _ in 0..MAX_ROUNDS {
+        let errors = errors_at(&logs);
+        let before = loss(&logs, &errors, weights);
+        let (slopes, residuals) = linearize(&logs, &errors, weights, errors_at);
+        let mut gain = 0.0;
+        for _ in 0..MAX_TRIES {
+            let steps = damped_steps(&logs, &slopes, &residuals, damping);
+            let moved = |(at, parameter): (usize, &Parameter)| {
+                (logs[at] + steps[at]).min((parameter.max / parameter.guess).ln())
             };
-            let steps = eliminate((0..knobs.len()).map(row).collect());
-            let moved =
-                |at: usize| (logs[at] + steps[at]).min((knobs[at].most / knobs[at].guess).ln());
-            let tried: Vec<f64> = (0..knobs.len()).map(moved).collect();
-            let after = errors(&tried);
-            let gain = before - loss(&tried, &after);
-            damping *= if gain > 0.0 { 0.3 } else { 10.0 };
-            (gain > 0.0).then_some((tried, after, gain))
-        });
-        let Some((tried, after, gain)) = better else { break };
-        (logs, now) = (tried, after);
-        if gain < 1e-4 * before {
+            let tried: Vec<f64> = parameters.iter().enumerate().map(moved).collect();
+            let after = loss(&tried, &errors_at(&tried), weights);
+            if after < before {
+                gain = before - after;
+                logs = tried;
+                damping *= 0.3;
+                break;
+            }
+            damping *= 10.0;
+        }
+        if gain < MIN_GAIN * before {
             break;
         }
     }
-    at(&logs)
+    constants_at(&logs)
+}
+
+/// The weighted Cauchy loss of the errors, plus the pull towards the guesses.
+fn loss(logs: &[f64], errors: &[f64], weights: &[f64]) -> f64 {
+    let cauchy = |(error, weight): (&f64, &f64)| weight * (error / OUTLIER).powi(2).ln_1p();
+    let of_errors: f64 = errors.iter().zip(weights).map(cauchy).sum();
+    OUTLIER.powi(2) * of_errors + PRIOR_WEIGHT * dot(logs, logs)
+}
+
+/// The slopes of the errors along each parameter, and the errors themselves. Both are scaled so
+/// that least squares on them approximates the Cauchy loss near `logs`.
+fn linearize(
+    logs: &[f64],
+    errors: &[f64],
+    weights: &[f64],
+    errors_at: impl Fn(&[f64]) -> Vec<f64>,
+) -> (Vec<Vec<f64>>, Vec<f64>) {
+    let scale = |(error, weight): (&f64, &f64)| (weight / (1.0 + (error / OUTLIER).powi(2))).sqrt();
+    let scales: Vec<f64> = errors.iter().zip(weights).map(scale).collect();
+    let mut slopes = Vec::new();
+    for parameter in 0..logs.len() {
+        let mut nudged = logs.to_vec();
+        nudged[parameter] += NUDGE;
+        let after = errors_at(&nudged);
+        let slope = |row: usize| (after[row] - errors[row]) / NUDGE * scales[row];
+        slopes.push((0..errors.len()).map(slope).collect());
+    }
+    (slopes, errors.iter().zip(&scales).map(|(error, scale)| error * scale).collect())
+}
+
+/// Solves the damped normal equations.
+fn damped_steps(logs: &[f64], slopes: &[Vec<f64>], residuals: &[f64], damping: f64) -> Vec<f64> {
+    let mut equations = Vec::new();
+    for (parameter, slope) in slopes.iter().enumerate() {
+        let mut row: Vec<f64> = slopes.iter().map(|other| dot(slope, other)).collect();
+        row[parameter] += PRIOR_WEIGHT + damping;
+        row.push(-dot(slope, residuals) - PRIOR_WEIGHT * logs[parameter]);
+        equations.push(row);
+    }
+    gauss_jordan(equations)
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -146,7 +180,7 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 /// Solves a positive definite system, whose last column is its right side.
-fn eliminate(mut rows: Vec<Vec<f64>>) -> Vec<f64> {
+fn gauss_jordan(mut rows: Vec<Vec<f64>>) -> Vec<f64> {
     for at in 0..rows.len() {
         let pivot: Vec<f64> = rows[at].iter().map(|value| value / rows[at][at]).collect();
         for row in &mut rows {

@@ -1,6 +1,7 @@
 //! Scores the estimates against published runs: as shipped, and fitted again with each source left out.
 
 mod fit;
+mod goals;
 mod report;
 mod runs;
 mod tables;
@@ -34,7 +35,7 @@ pub struct Args {
 }
 
 /// A group with this many runs of one global batch is a sweep.
-const LEAST_SWEEP: usize = 5;
+const MIN_SWEEP_RUNS: usize = 5;
 
 /// The runs, and the constants to score them with.
 struct Study<'a> {
@@ -55,10 +56,12 @@ pub fn run(args: &Args) -> Result<bool> {
     let study = Study {
         runs: &runs,
         shipped: if args.write { rounded(without(&|_| false)) } else { FITTED },
-        without_source: (sources.into_iter())
+        without_source: sources
+            .into_iter()
             .map(|source| (source, without(&|run| run.row.framework == source)))
             .collect(),
-        without_sweep: (sweeps(&runs).into_iter())
+        without_sweep: sweeps(&runs)
+            .into_iter()
             .map(|sweep| (sweep, without(&|run| run.row.group == sweep)))
             .collect(),
     };
@@ -71,7 +74,7 @@ pub fn run(args: &Args) -> Result<bool> {
     if args.write {
         write(&study)?;
     }
-    Ok(report::goals(&study) || !args.strict)
+    Ok(goals::check(&study) || !args.strict)
 }
 
 fn sweeps(runs: &[Run]) -> BTreeSet<&str> {
@@ -81,21 +84,22 @@ fn sweeps(runs: &[Run]) -> BTreeSet<&str> {
     }
     let job = |run: &Run| (run.row.gpus, run.row.seq_len, run.row.global_batch);
     let is_sweep = |runs: &[&Run]| {
-        runs.len() >= LEAST_SWEEP && runs.iter().all(|run| job(run) == job(runs[0]))
+        runs.len() >= MIN_SWEEP_RUNS && runs.iter().all(|run| job(run) == job(runs[0]))
     };
     groups.into_iter().filter(|(_, runs)| is_sweep(runs)).map(|(group, _)| group).collect()
 }
 
 impl Study<'_> {
-    fn unseen(&self, run: &Run) -> &Constants {
+    fn without_source_of(&self, run: &Run) -> &Constants {
         &self.without_source[&*run.row.framework]
     }
 
     /// Sweeps leave out only themselves. Without their whole source, the constants that only it
     /// measures fall back to guesses, and the band would describe a model that is not shipped.
     fn bands(&self) -> Bands {
-        let unseen =
-            |run: &Run| self.without_sweep.get(&*run.row.group).unwrap_or(self.unseen(run));
+        let unseen = |run: &Run| {
+            self.without_sweep.get(&*run.row.group).unwrap_or(self.without_source_of(run))
+        };
         let of = |ratio: &dyn Fn(&Run) -> Option<f64>| {
             let ratios: Vec<f64> = self.runs.iter().filter_map(ratio).collect();
             band(quantile(&ratios, 0.1), quantile(&ratios, 0.5), quantile(&ratios, 0.9))
@@ -115,22 +119,24 @@ impl Study<'_> {
 
 /// Three digits are more than the data can tell.
 fn rounded(mut constants: Constants) -> Constants {
-    for knob in fit::knobs() {
-        let value = (knob.field)(&mut constants);
+    for parameter in fit::parameters() {
+        let value = (parameter.field)(&mut constants);
         *value = format!("{value:.2e}").parse().unwrap_or(*value);
     }
     constants
 }
 
 fn write(study: &Study<'_>) -> Result<()> {
-    let mut text = "//! Written by `cargo xtask accuracy FOLDER --write`.\n\nuse super::{Bands, Constants, band};\n\n\
+    let mut text = "//! Written by `cargo xtask accuracy FOLDER --write`.\n\n\
+        use super::{Bands, Constants, band};\n\n\
         /// Fitted to every published run and nccl-tests table.\npub const FITTED: Constants = Constants {\n"
         .to_owned();
     let mut constants = study.shipped;
-    for knob in fit::knobs() {
-        writeln!(text, "    {}: {:?},", knob.name, (knob.field)(&mut constants))?;
+    for parameter in fit::parameters() {
+        writeln!(text, "    {}: {:?},", parameter.name, (parameter.field)(&mut constants))?;
     }
-    text += "};\n\n/// From fits that each left one source or sweep out.\npub const BANDS: Bands = Bands {\n";
+    text += "};\n\n/// From fits that each left one source or sweep out.\n\
+        pub const BANDS: Bands = Bands {\n";
     for (name, band) in report::named(study.bands()) {
         writeln!(text, "    {name}: band({:.2}, {:.2}, {:.2}),", band.low, band.median, band.high)?;
     }
@@ -144,6 +150,7 @@ fn quantile(values: &[f64], share: f64) -> f64 {
     sorted.sort_by(f64::total_cmp);
     let Some(last) = sorted.len().checked_sub(1) else { return f64::NAN };
     let at = share * last as f64;
-    let (below, above) = (sorted[at.floor() as usize], sorted[at.ceil() as usize]);
+    let below = sorted[at.floor() as usize];
+    let above = sorted[at.ceil() as usize];
     below + (above - below) * at.fract()
 }

@@ -16,7 +16,7 @@ use serde::Deserialize;
 pub struct Row {
     pub id: String,
     pub group: String,
-    /// What "source" means here.
+    /// The scores call this the run's source.
     pub framework: String,
     params: Option<f64>,
     layers: Option<u32>,
@@ -58,7 +58,7 @@ pub struct Run {
     pub throughput: Option<f64>,
     /// The run with defaults for what the source leaves out.
     pub trial: PreparedJob,
-    /// The run with the least memory that the source's silence allows.
+    /// The run with whatever the source leaves out set to need the least memory.
     leanest: PreparedJob,
 }
 
@@ -72,7 +72,8 @@ pub fn read(folder: &Path) -> Result<Vec<Run>> {
 
 impl Run {
     fn new(row: Row) -> Result<Self> {
-        let (plan, training) = (row.plan()?, row.training()?);
+        let plan = row.plan()?;
+        let training = row.training()?;
         let trial = |training| {
             let workload = Workload::new(row.model()?, training, row.hardware()?)?;
             anyhow::Ok(PreparedJob::new(&workload, &plan)?)
@@ -109,15 +110,23 @@ impl Run {
         Some(self.trial.memory(constants).reserved() as f64 / measured)
     }
 
-    /// Estimated memory over the GPU's: with defaults, and at its leanest.
-    pub fn fullness(&self, constants: &Constants) -> [f64; 2] {
-        let share = |memory: Memory| memory.total as f64 / memory.capacity as f64;
-        [&self.trial, &self.leanest].map(|trial| share(trial.memory(constants)))
+    /// Estimated memory over the GPU's capacity.
+    pub fn memory_use(&self, constants: &Constants) -> f64 {
+        share_of_capacity(self.trial.memory(constants))
+    }
+
+    /// The same, with whatever the source leaves out set to need the least memory.
+    pub fn least_memory_use(&self, constants: &Constants) -> f64 {
+        share_of_capacity(self.leanest.memory(constants))
     }
 }
 
+fn share_of_capacity(memory: Memory) -> f64 {
+    memory.total as f64 / memory.capacity as f64
+}
+
 impl Row {
-    fn notes(&self, words: &str) -> bool {
+    fn note_says(&self, words: &str) -> bool {
         self.note.as_ref().is_some_and(|note| note.contains(words))
     }
 
@@ -135,10 +144,14 @@ impl Row {
     }
 
     fn hardware(&self) -> Result<Hardware> {
-        let hardware = Hardware::new(Gpu::named(&self.gpu)?);
-        let hardware =
-            self.gpu_mem_gb.into_iter().fold(hardware, |it, gib| it.gpu_memory(gib << 30));
-        Ok(self.node_net_gbps.into_iter().fold(hardware, Hardware::network_gbps))
+        let mut hardware = Hardware::new(Gpu::named(&self.gpu)?);
+        if let Some(gib) = self.gpu_mem_gb {
+            hardware = hardware.gpu_memory(gib << 30);
+        }
+        if let Some(gbps) = self.node_net_gbps {
+            hardware = hardware.network_gbps(gbps);
+        }
+        Ok(hardware)
     }
 
     fn plan(&self) -> Result<Plan> {
@@ -147,7 +160,7 @@ impl Row {
         let cluster = Cluster::builder().world(self.gpus).nodes_per_domain(domain);
         let cluster = cluster.devices_per_node(self.gpus_per_node.unwrap_or(devices)).build()?;
         let request = match (self.sharding.parse()?, self.dp_shard) {
-            (Strategy::Replicate, _) if self.notes("optimizer sharding not given") => {
+            (Strategy::Replicate, _) if self.note_says("optimizer sharding not given") => {
                 Request::new(Strategy::Zero1)
             }
             (Strategy::Hybrid, Some(shard)) => Request::new(Strategy::Hybrid).shard(shard),
@@ -164,7 +177,7 @@ impl Row {
         let mut training = Training::new(self.seq_len)
             .micro_batch(self.micro_batch.unwrap_or(1))
             .compile(self.compile.unwrap_or(false))
-            .overlap_tp(self.notes("async TP"))
+            .overlap_tp(self.note_says("async TP"))
             .recompute(self.ac.as_deref().unwrap_or("none").parse()?);
         training = match self.global_batch {
             Some(sequences) => training.global_batch(sequences),
@@ -173,9 +186,12 @@ impl Row {
         if let Some(precision) = self.precision.as_deref().filter(|name| !name.is_empty()) {
             training = training.precision(precision.parse()?);
         }
-        if self.notes("Interleaved") {
+        if self.note_says("Interleaved") {
             training = training.schedule(Schedule::Interleaved);
         }
-        Ok(self.vpp.into_iter().fold(training, Training::virtual_stages))
+        if let Some(stages) = self.vpp {
+            training = training.virtual_stages(stages);
+        }
+        Ok(training)
     }
 }

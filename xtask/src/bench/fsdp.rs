@@ -14,9 +14,12 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         target,
         met,
     };
-    let (plain, engine) = (figure("plain")?, figure("engine")?);
-    let (processes, ranks) = (figure("processes")?, figure("ranks")?);
-    let (slowdown, throughput) = (engine / plain, 100.0 * processes / ranks);
+    let plain = figure("plain")?;
+    let engine = figure("engine")?;
+    let processes = figure("processes")?;
+    let ranks = figure("ranks")?;
+    let slowdown = engine / plain;
+    let throughput = 100.0 * processes / ranks;
     Ok(vec![
         row("a step of the plain loop", plain, "no target".to_owned(), true),
         row(

@@ -20,7 +20,8 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         anyhow::bail!("the memory benchmark printed {counts:?}")
     };
 
-    let (small, large) = (fastest("mesh_and_groups/10")?, fastest("mesh_and_groups/20")?);
+    let small = fastest("mesh_and_groups/10")?;
+    let large = fastest("mesh_and_groups/20")?;
     let mut rows = vec![
         Row::under("4-D mesh and one rank's groups, 2^10 ranks", small, 5e3),
         Row::under("4-D mesh and one rank's groups, 2^20 ranks", large, 5e3),
@@ -36,8 +37,8 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         ("rank to coord", "coord_of"),
         ("walk a group of 1,024", "walk"),
     ] {
-        let (ours, peer) =
-            (fastest(&format!("{benchmark}/meshplan"))?, fastest(&format!("{benchmark}/ndslice"))?);
+        let ours = fastest(&format!("{benchmark}/meshplan"))?;
+        let peer = fastest(&format!("{benchmark}/ndslice"))?;
         rows.push(Row {
             target: format!("ndslice: {}", time(peer)),
             ..Row::under(what, ours, peer)

@@ -59,7 +59,8 @@ fn files(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The nanoseconds of the fastest of some runs, and the exit code.
 fn fastest(command: &mut Command, runs: u32) -> Result<(f64, Option<i32>)> {
-    let (mut best, mut code) = (f64::INFINITY, None);
+    let mut best = f64::INFINITY;
+    let mut code = None;
     for _ in 0..runs {
         let start = Instant::now();
         code = command.output().with_context(|| format!("cannot start {command:?}"))?.status.code();
@@ -69,7 +70,8 @@ fn fastest(command: &mut Command, runs: u32) -> Result<(f64, Option<i32>)> {
 }
 
 fn slowest_file(corpus: &Path, doctor: impl Fn(&Path) -> Command) -> Result<Row> {
-    let (mut times, mut refusals) = (Vec::new(), 0);
+    let mut times = Vec::new();
+    let mut refusals = 0;
     for folder in ["xml", "variants", "graphs", "logs", "smi", "measured"] {
         for file in files(&corpus.join(folder))? {
             for nodes in ["1", "2"] {
@@ -110,7 +112,8 @@ fn long_log(
     mut doctor: Command,
     name: &str,
 ) -> Result<[Row; 2]> {
-    let (mut file, pieces) = (File::create(path)?, (megabytes * 1_000_000).div_ceil(piece.len()));
+    let mut file = File::create(path)?;
+    let pieces = (megabytes * 1_000_000).div_ceil(piece.len());
     (0..pieces).try_for_each(|_| file.write_all(piece))?;
     let mb_s = |nanos: f64| (pieces * piece.len()) as f64 / nanos * 1e3;
     let (nanos, code) = fastest(&mut doctor, 3)?;
@@ -156,7 +159,8 @@ fn peak_mib(command: &mut Command) -> Result<f64> {
 fn job_log() -> String {
     let mut log = String::new();
     for rank in 0..512 {
-        let (node, gpu) = (rank / 8, rank % 8);
+        let node = rank / 8;
+        let gpu = rank % 8;
         let mut say = |message: String| {
             let pid = 4000 + rank;
             _ = writeln!(

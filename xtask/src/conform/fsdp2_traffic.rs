@@ -49,11 +49,17 @@ fn answer(case: &Case) -> Result<Value> {
     let mut calls = BTreeMap::new();
     for row in &estimate.traffic {
         let kind = row.collective.to_string().replace('-', "_");
-        let call = json!({"kind": kind, "group_size": row.group_size, "count": row.count, "bytes": row.bytes});
+        let call = json!({
+            "kind": kind,
+            "group_size": row.group_size,
+            "count": row.count,
+            "bytes": row.bytes,
+        });
         calls.insert((kind, row.group_size), call);
     }
     // The estimate is of the fullest rank, whose shards are all of the padded size.
-    let (own, padded) = (held(&model, &plan, Rank(case.rank))?, held(&model, &plan, Rank(0))?);
+    let own = held(&model, &plan, Rank(case.rank))?;
+    let padded = held(&model, &plan, Rank(0))?;
     let memory = estimate.memory;
     Ok(json!({
         "total_params": estimate.params,

@@ -14,7 +14,11 @@ pub fn check(case: &Value) -> Result<()> {
 
 fn answer(env: BTreeMap<String, String>) -> Result<Value> {
     let launch = Launch::detect(env)?;
-    let mut answer = json!({"launcher": launch.launcher().name(), "rank": launch.rank().0, "world": launch.world()});
+    let mut answer = json!({
+        "launcher": launch.launcher().name(),
+        "rank": launch.rank().0,
+        "world": launch.world(),
+    });
     for (field, value) in [
         ("local_rank", launch.local_rank()),
         ("local_world", launch.local_world()),

@@ -48,7 +48,8 @@ fn by_definition(case: &Case) -> Option<Vec<Vec<u32>>> {
     }
     let mut groups: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
     for rank in 0..world {
-        let (mut stride, mut first) = (1, rank);
+        let mut stride = 1;
+        let mut first = rank;
         for &(name, size) in &order {
             if token.contains(&name) {
                 first -= rank / stride % size * stride;

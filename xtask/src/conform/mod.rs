@@ -58,10 +58,16 @@ struct Tally {
     total: usize,
 }
 
+/// What is printed after the scores of all corpora.
+#[derive(Default)]
+struct Summary {
+    /// The scores on cases that are marked as quirks of the peer.
+    quirks: Vec<String>,
+    remarks: Vec<String>,
+    failures: Vec<String>,
+}
+
 pub fn run(folder: &Path) -> Result<bool> {
-    let (mut failures, mut quirks, mut remarks, mut found) =
-        (Vec::new(), Vec::new(), Vec::new(), false);
-    let mut absent = Vec::new();
     let topologies = &folder.join("topology");
     let mut corpora: Vec<(_, _, AnyCheck)> = Vec::new();
     for (name, check) in CORPORA {
@@ -70,51 +76,65 @@ pub fn run(folder: &Path) -> Result<bool> {
     for (name, file, check) in TOPOLOGY_CORPORA {
         corpora.push((name, topologies.join(file), Box::new(move |case| check(topologies, case))));
     }
-    for (name, path, check) in corpora {
-        if !path.exists() {
-            absent.push(name);
-            continue;
-        }
-        found = true;
-        let [mut regular, mut quirky] = <[Tally; 2]>::default();
+    let (present, absent): (Vec<_>, Vec<_>) =
+        corpora.into_iter().partition(|(_, path, _)| path.exists());
+    ensure!(!present.is_empty(), "{} holds no corpus, such as hybrid.jsonl", folder.display());
+
+    let mut summary = Summary::default();
+    for (name, path, check) in present {
         let cases: Vec<Value> = crate::json_lines::read(&path)?;
         if name == "redistribute" {
-            remarks.push(format!("on redistribute we send {}", redistribute::summary(&cases)));
+            let sent = redistribute::summary(&cases);
+            summary.remarks.push(format!("on redistribute we send {sent}"));
         }
         if name == "topology" {
-            let (summary, met) = topology::rings(topologies, &cases)?;
-            remarks.push(summary);
-            failures
-                .extend((!met).then(|| "topology: ring bandwidth misses its target".to_owned()));
-        }
-        for (line, case) in (1..).zip(cases) {
-            let is_quirk = !case["quirk"].is_null();
-            let tally = if is_quirk { &mut quirky } else { &mut regular };
-            tally.total += 1;
-            match check(&case) {
-                Ok(()) => tally.passed += 1,
-                Err(_) if is_quirk => {}
-                Err(error) => {
-                    let id = ["id", "name", "case"].into_iter().find_map(|key| case[key].as_str());
-                    let id = id.map_or_else(|| format!("{name} case {line}"), str::to_owned);
-                    failures.push(format!("{id}: {error:#}"));
-                }
+            let (remark, is_met) = topology::rings(topologies, &cases)?;
+            summary.remarks.push(remark);
+            if !is_met {
+                summary.failures.push("topology: ring bandwidth misses its target".to_owned());
             }
         }
-        println!("{name} {}/{}", regular.passed, regular.total);
-        if quirky.total > 0 {
-            quirks.push(format!("{name} matches {} of {}", quirky.passed, quirky.total));
+        score(name, &cases, &check, &mut summary);
+    }
+
+    if !summary.quirks.is_empty() {
+        println!("quirks, counted apart: {}", summary.quirks.join(", "));
+    }
+    for remark in &summary.remarks {
+        println!("{remark}");
+    }
+    if !absent.is_empty() {
+        let names: Vec<&str> = absent.iter().map(|(name, ..)| *name).collect();
+        println!("not in this folder: {}", names.join(", "));
+    }
+    for failure in &summary.failures {
+        println!("FAILED {failure}");
+    }
+    Ok(summary.failures.is_empty())
+}
+
+/// Prints the score of one corpus.
+fn score(name: &str, cases: &[Value], check: &AnyCheck, summary: &mut Summary) {
+    let mut regular = Tally::default();
+    let mut quirks = Tally::default();
+    for (line, case) in (1..).zip(cases) {
+        let is_quirk = !case["quirk"].is_null();
+        let tally = if is_quirk { &mut quirks } else { &mut regular };
+        tally.total += 1;
+        match check(case) {
+            Ok(()) => tally.passed += 1,
+            Err(_) if is_quirk => {}
+            Err(error) => {
+                let id = ["id", "name", "case"].into_iter().find_map(|key| case[key].as_str());
+                let id = id.map_or_else(|| format!("{name} case {line}"), str::to_owned);
+                summary.failures.push(format!("{id}: {error:#}"));
+            }
         }
     }
-    ensure!(found, "{} holds no corpus, such as hybrid.jsonl", folder.display());
-    if !quirks.is_empty() {
-        println!("quirks, counted apart: {}", quirks.join(", "));
+    println!("{name} {}/{}", regular.passed, regular.total);
+    if quirks.total > 0 {
+        summary.quirks.push(format!("{name} matches {} of {}", quirks.passed, quirks.total));
     }
-    remarks
-        .extend((!absent.is_empty()).then(|| format!("not in this folder: {}", absent.join(", "))));
-    remarks.iter().for_each(|remark| println!("{remark}"));
-    failures.iter().for_each(|failure| println!("FAILED {failure}"));
-    Ok(failures.is_empty())
 }
 
 fn inputs<T: DeserializeOwned>(case: &Value) -> Result<T> {
@@ -148,7 +168,11 @@ mod tests {
 
     #[test]
     fn a_wrong_answer_or_a_wrong_refusal_fails() {
-        let case = |world: u32, key: &str, answer| json!({"world": world, "ranks_per_node": 2, "devices_per_node": 8, "rank": 1, key: answer});
+        let case = |world: u32, key: &str, answer| {
+            json!({
+                "world": world, "ranks_per_node": 2, "devices_per_node": 8, "rank": 1, key: answer
+            })
+        };
         let answer =
             |replicas| json!({"shape": [2, 2], "shard_group": [0, 1], "replicate_group": replicas});
         let passes = |case| super::hybrid::check(&case).is_ok();

@@ -23,7 +23,8 @@ struct Case {
 
 pub fn check(folder: &Path, case: &Value) -> Result<()> {
     let Case { xml, nccl, visible_devices, heads, in_rank_order } = inputs(case)?;
-    let (node, nccl): (_, NcclVersion) = (Topology::load(folder.join(xml))?, nccl.parse()?);
+    let node = Topology::load(folder.join(xml))?;
+    let nccl: NcclVersion = nccl.parse()?;
     same(&json!(node.nvls_order(nccl, &visible_devices)), &json!(heads))?;
     let finding = nvls_rank_order(&Settings::default().nccl(nccl), &visible_devices, Some(&node));
     let wrong = !in_rank_order && nccl >= NcclVersion::new(2, 22, 0);

@@ -41,9 +41,11 @@ pub fn summary(cases: &[Value]) -> String {
     let pairs = cases.iter().filter_map(|case| elements_sent(case).ok());
     let pairs: Vec<(u64, u64)> = pairs.filter_map(|(ours, theirs)| Some((ours, theirs?))).collect();
     let fewer = pairs.iter().filter(|(ours, theirs)| ours < theirs).count();
-    let (ours, theirs) = pairs.iter().fold((0, 0), |sum, pair| (sum.0 + pair.0, sum.1 + pair.1));
+    let ours: u64 = pairs.iter().map(|(ours, _)| ours).sum();
+    let theirs: u64 = pairs.iter().map(|(_, theirs)| theirs).sum();
     format!(
-        "fewer bytes than the peer in {fewer} of the {} cases that it accepts; {ours} elements against {theirs} in all",
+        "fewer bytes than the peer in {fewer} of the {} cases that it accepts; {ours} elements \
+         against {theirs} in all",
         pairs.len()
     )
 }

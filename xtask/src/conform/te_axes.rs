@@ -35,20 +35,22 @@ fn answer(case: Case) -> Result<Value> {
         case.mesh.map(|mesh| Mesh::new(mesh.names.into_iter().zip(mesh.shape))).transpose()?;
     let mut builder = AxisMap::builder().mesh(mesh.as_ref()).manual(case.manual_axes);
     if let Some(given) = case.resource {
-        // The pipeline and expert resources have no logical axis.
-        builder = builder.resource(given.into_iter().fold(
-            MeshResource::new(),
-            |resource, (kind, axis)| match kind.as_str() {
+        let mut resource = MeshResource::new();
+        for (kind, axis) in given {
+            resource = match kind.as_str() {
                 "dp" => resource.data(axis),
                 "fsdp" => resource.fsdp(axis),
                 "tp" => resource.tensor(axis),
                 "tpsp" => resource.sequence(axis),
                 "cp" => resource.context(axis),
+                // The pipeline and expert resources have no logical axis.
                 _ => resource,
-            },
-        ));
+            };
+        }
+        builder = builder.resource(resource);
     }
-    let (map, names) = (builder.build()?, || case.names.iter().map(Option::as_deref));
+    let map = builder.build()?;
+    let names = || case.names.iter().map(Option::as_deref);
     let entries = map
         .entries()
         .map(|(logical, axes)| (logical.to_owned(), as_jax(axes.iter().map(String::as_str))));

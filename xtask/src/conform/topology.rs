@@ -46,7 +46,8 @@ impl Case {
 pub fn check(folder: &Path, recorded: &Value) -> Result<()> {
     let case: Case = inputs(recorded)?;
     let (node, settings) = case.load(folder)?;
-    let (paths, node) = (node.paths(&settings)?, node.under(&settings)?);
+    let paths = node.paths(&settings)?;
+    let node = node.under(&settings)?;
     let mut nets = case.nets.clone();
     nets.dedup();
     ensure!(node.gpus().iter().map(topo::Gpu::dev).eq(case.gpus), "the GPUs differ");

@@ -39,7 +39,8 @@ fn answer(case: &Case) -> Result<Value> {
     }
     let plan = request.resolve(&Cluster::builder().world(case.world).nodes(1).build()?)?;
 
-    let (mut active, mut groups) = (Vec::new(), Map::new());
+    let mut active = Vec::new();
+    let mut groups = Map::new();
     for name in AXES {
         let axis = plan.axis(name)?;
         groups.insert(name.to_owned(), json!(numbers(axis.group(Rank(case.rank))?)));

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::shell;
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
 const FLAGS: &str = "--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run \
     --disable-background-networking --disable-component-update --disable-sync";
 
@@ -29,7 +29,7 @@ pub struct Browser {
     session: Option<Value>,
     calls: u64,
     /// Errors, dialogs and requests for anything but the page itself.
-    noise: Vec<String>,
+    problems: Vec<String>,
     has_loaded: bool,
 }
 
@@ -59,7 +59,7 @@ impl Browser {
             messages,
             session: None,
             calls: 0,
-            noise: Vec::new(),
+            problems: Vec::new(),
             has_loaded: false,
         };
         browser.open_tab().with_context(|| format!("cannot start {program:?}; see {log:?}"))?;
@@ -89,20 +89,21 @@ impl Browser {
     }
 
     fn receive(&mut self) -> Result<Value> {
-        let message = self.messages.recv_timeout(PATIENCE).context("Chromium does not answer")?;
+        let message =
+            self.messages.recv_timeout(REPLY_TIMEOUT).context("Chromium does not answer")?;
         let params = &message["params"];
         match message["method"].as_str().unwrap_or_default() {
             "Page.loadEventFired" => self.has_loaded = true,
             "Network.requestWillBeSent" if params["type"] == "Document" => {}
             "Page.javascriptDialogOpening" => {
-                self.noise.push(params.to_string());
+                self.problems.push(params.to_string());
                 self.send("Page.handleJavaScriptDialog", json!({"accept": false}))?;
             }
             "Network.requestWillBeSent" | "Runtime.exceptionThrown" => {
-                self.noise.push(params.to_string())
+                self.problems.push(params.to_string())
             }
             "Log.entryAdded" if params["entry"]["level"] == "error" => {
-                self.noise.push(params.to_string())
+                self.problems.push(params.to_string())
             }
             _ => {}
         }
@@ -121,9 +122,9 @@ impl Browser {
     }
 
     /// That no page since the last call threw, opened a dialog or asked for another file.
-    pub fn check_quiet(&mut self) -> Result<()> {
-        let noise = std::mem::take(&mut self.noise);
-        ensure!(noise.is_empty(), "the page caused {}", noise.join("\n"));
+    pub fn check_no_problems(&mut self) -> Result<()> {
+        let problems = std::mem::take(&mut self.problems);
+        ensure!(problems.is_empty(), "the page caused {}", problems.join("\n"));
         Ok(())
     }
 

@@ -36,7 +36,10 @@ fn check_mark(browser: &mut Browser, rings: &Value) -> Result<()> {
     let said = browser.texts(".bottleneck-text")?;
     ensure!(said.len() == 1 && said[0].starts_with(limit), "it says {said:?}, not {limit}");
     let marks = browser.texts(".tree .bottleneck .rate")?;
-    let agrees = matches!(&marks[..], [rate, word] if limit.contains(&format!(", {rate}")) && word == "bottleneck");
+    let agrees = match &marks[..] {
+        [rate, word] => limit.contains(&format!(", {rate}")) && word == "bottleneck",
+        _ => false,
+    };
     ensure!(agrees, "it marks {marks:?} for {limit}");
     Ok(())
 }

@@ -99,7 +99,8 @@ pub fn large(browser: &mut Browser, file: &Path) -> Result<()> {
     browser.screenshot(file, "numbers")?;
     browser.press("Escape")?;
     let cells = hover_over(browser, &groups, None, 20)?;
-    let (first, last) = (cells.keys().next(), cells.keys().next_back());
+    let first = cells.keys().next();
+    let last = cells.keys().next_back();
     ensure!(first < Some(&12_345) && last > Some(&12_345), "the map shows {first:?} to {last:?}");
     Ok(())
 }
@@ -130,11 +131,11 @@ pub fn picture(browser: &mut Browser, file: &Path) -> Result<()> {
     let on =
         |colour| format!("<p style='padding: 20px; background: {colour}'><img src='mesh.svg'>");
     fs::write(&page, on("#fff") + &on("#0d1117"))?;
-    browser.check_quiet()?;
+    browser.check_no_problems()?;
     browser.open(&page)?;
     browser.screenshot(file, "readme")?;
     // This page does ask for another file, so the check has to notice.
-    ensure!(browser.check_quiet().is_err(), "the request for the picture went unseen");
+    ensure!(browser.check_no_problems().is_err(), "the request for the picture went unseen");
     Ok(())
 }
 
@@ -175,7 +176,8 @@ fn explore(
     for axis in browser.texts("#picker bdi")? {
         pick(browser, &axis)?;
         check_shown(browser, None)?;
-        let (plain, colours) = (pixels(browser, &cells)?, 13);
+        let plain = pixels(browser, &cells)?;
+        let colours = 13;
         browser.hover(point)?;
         let lit = pixels(browser, &cells)?;
         let own = groups.find(&axis, rank)?.0;
@@ -238,7 +240,8 @@ fn hover_over(
 
 fn check_groups(browser: &mut Browser, groups: &Groups, rank: u32) -> Result<()> {
     let names = browser.texts("#picker bdi")?;
-    let (terms, lists) = (browser.texts("#groups dt")?, browser.texts("#groups dd")?);
+    let terms = browser.texts("#groups dt")?;
+    let lists = browser.texts("#groups dd")?;
     ensure!(terms.len() == names.len(), "rank {rank} shows {terms:?}");
     for ((axis, term), list) in names.iter().zip(terms).zip(lists) {
         let members = groups.find(axis, rank)?.1;
