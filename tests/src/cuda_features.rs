@@ -106,6 +106,10 @@ pub fn fp8_is_reduced_or_refused(mesh: &OpenMesh<Nccl>, generation: i32) -> Outc
 
 /// It ends the mesh. Rank 0 goes on using its handle well after rank 1 has aborted.
 pub fn a_lent_handle_outlives_a_failure(mesh: &OpenMesh<Nccl>, raw: &Raw, store: &dyn Store) {
+    // The abort must not reach a rank that is still in an earlier test.
+    for rank in (0..4).map(Rank) {
+        HeadStart::begin(store, &format!("before-loan-{rank}"), mesh.rank() == rank).end();
+    }
     let head_start = HeadStart::for_rank_0(store, "lent", mesh);
     let wait_for_failure = || {
         while mesh.health().is_ok() {

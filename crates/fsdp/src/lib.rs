@@ -20,6 +20,7 @@
 
 mod adamw;
 mod checkpoint;
+mod consensus;
 mod engine;
 mod error;
 mod gather;
@@ -27,15 +28,15 @@ mod layout;
 mod model;
 mod options;
 mod reduce;
+#[cfg(feature = "report")]
+pub mod report;
 mod schedule;
 mod step;
-mod text;
-mod together;
 pub mod transformer;
 
 pub use checkpoint::Checkpoint;
 pub use engine::Engine;
-pub use error::TrainError;
+pub use error::{DetailedError, TrainError};
 pub use model::{Model, Parameter, Unit};
 pub use options::{Options, Precision};
 pub use reduce::with_overlap;

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use mesh::text;
+use util::text;
 
 use crate::{NcclVersion, PathType, Source, TopoError, source::Seen};
 

@@ -1,7 +1,6 @@
 //! `meshplan schema` and `meshplan completions`.
 
 mod completions;
-mod job;
 mod outputs;
 
 use serde_json::Value;
@@ -44,11 +43,6 @@ fn parts(value: &Value) -> Vec<(String, &Value)> {
 
 fn properties(node: &Value) -> impl Iterator<Item = (&String, &Value)> {
     node["properties"].as_object().into_iter().flatten()
-}
-
-fn strings(list: &Value) -> Vec<&str> {
-    let items = list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice);
-    items.iter().filter_map(Value::as_str).collect()
 }
 
 #[test]

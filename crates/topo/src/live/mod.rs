@@ -6,7 +6,9 @@ mod sysfs;
 
 use std::path::Path;
 
-use crate::{Evidence, FileKind, Settings, Source, settings::VISIBLE_DEVICES, words::commas};
+use util::text::commas;
+
+use crate::{Evidence, FileKind, Settings, Source, settings::VISIBLE_DEVICES};
 
 /// What the driver knows of a GPU and sysfs does not.
 struct DriverGpu {
