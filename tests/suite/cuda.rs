@@ -1,9 +1,16 @@
 //! Streams, memory and handles of the NCCL back end, on the double as an old and a new release.
 #![allow(unsafe_code, reason = "borrowing memory is unsafe")]
 
-use std::{sync::mpsc, thread};
+use std::{
+    sync::{Barrier, mpsc},
+    thread,
+};
 
-use meshplan::{CommErrorKind::Invalid, MemoryStore, Nccl, OpenMesh, OpenOptions, Rank};
+use meshplan::{
+    CommErrorKind::{Invalid, Timeout},
+    MemoryStore, Nccl, OpenMesh, OpenOptions, Rank,
+    ReduceOp::Sum,
+};
 use meshplan_tests::{
     cuda_features,
     double::{self, Devices},
@@ -11,7 +18,7 @@ use meshplan_tests::{
     raw::Raw,
 };
 
-use crate::rig::{NEWEST, OLDEST, Outcome, failed, meet, opened, options};
+use crate::rig::{NEWEST, OLDEST, Outcome, SHORT, failed, hang, meet, opened, options};
 
 /// Runs `work` on 2 × 2 ranks, which must all succeed.
 fn on_four(
@@ -120,9 +127,10 @@ fn memory_that_only_the_mesh_holds_is_freed_when_more_is_needed() {
     });
 }
 
+/// cudarc frees a slice on the per-thread stream, which on another thread would not wait for the
+/// kernels that still use it.
 #[test]
-fn a_call_that_only_queues_drops_no_owner() {
-    /// Tells which thread dropped it.
+fn an_owner_is_dropped_on_the_callers_thread() {
     struct Owner(mpsc::Sender<thread::ThreadId>);
     impl Drop for Owner {
         fn drop(&mut self) {
@@ -132,14 +140,82 @@ fn a_call_that_only_queues_drops_no_owner() {
     on_old_and_new(|mesh, _, _| {
         let (sender, dropped_on) = mpsc::channel();
         let (stream, tensor) = (mesh.stream()?, mesh.allocate::<u8>(2)?);
-        // SAFETY: `tensor` outlives the wait for the owner's drop.
+        // SAFETY: `tensor` outlives the owner.
         let borrowed = unsafe { mesh.borrow_buffer(tensor.device_pointer(), 2, Owner(sender)) }?;
         let work = mesh.copy(borrowed.slice(..1), borrowed.slice(1..), &stream)?;
         drop(borrowed);
         while !work.is_done()? {}
-        assert_ne!(dropped_on.recv().unwrap(), thread::current().id());
+        work.wait()?;
+        assert_eq!(dropped_on.try_recv(), Ok(thread::current().id()));
         meet(mesh, "world")
     });
+}
+
+fn allocations(devices: &Devices, rank: Rank) -> usize {
+    devices.held(rank).iter().filter(|held| *held == "memory").count()
+}
+
+#[test]
+fn pooled_memory_is_freed_in_stream_order_with_no_later_call() {
+    let devices = Devices::reserve(4).with_version(NEWEST);
+    on_four(&devices, &options(), |mesh, raw, _| {
+        let stream = mesh.stream()?;
+        let before = allocations(&devices, mesh.rank());
+        for _ in 0..3 {
+            let weights = mesh.allocate_on::<f32>(4, &stream)?;
+            mesh.communicator("world")?.all_reduce(&weights, &weights, Sum, &stream)?;
+        }
+        // SAFETY: the stream is live.
+        assert_eq!(unsafe { (raw.cuda.calls.cudaStreamSynchronize)(stream.raw().cast()) }, 0);
+        assert!(allocations(&devices, mesh.rank()) <= before);
+        mesh.close()
+    });
+}
+
+#[test]
+fn an_abort_frees_dropped_buffers_though_an_owned_communicator_lives_on() {
+    let devices = Devices::reserve(4).with_version(NEWEST);
+    let registered = Barrier::new(4);
+    on_four(&devices, &options().proof_bytes(0), |mesh, _, _| {
+        let before = allocations(&devices, mesh.rank());
+        let world = mesh.communicator("world")?.owned();
+        world.register(&mesh.allocate_registrable::<u8>(8)?)?;
+        registered.wait();
+        mesh.abort("stop");
+        let is_freed = || {
+            thread::sleep(SHORT / 8);
+            allocations(&devices, mesh.rank()) == before
+        };
+        assert!((0..200).any(|_| is_freed()));
+        Ok(())
+    });
+}
+
+#[test]
+fn is_done_answers_while_another_thread_is_inside_nccl() {
+    on_old_and_new(|mesh, _, _| {
+        let world = mesh.communicator("world")?;
+        let work = world.barrier(&mesh.stream()?)?;
+        work.wait()?;
+        let ask = || thread::scope(|scope| scope.spawn(|| work.is_done()).join().unwrap());
+        assert!(world.with_raw(|_| ask())??);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_closure_that_keeps_the_handle_too_long_is_named() {
+    let devices = Devices::reserve(2).with_version(NEWEST);
+    let outcomes =
+        opened(&devices, &plan("hosts=a,a"), &options().collective_deadline(SHORT), |mesh| {
+            match mesh.rank() {
+                Rank(1) => mesh.communicator("world")?.with_raw(|_| hang(&mesh))?,
+                _ => hang(&mesh),
+            }
+        });
+    for outcome in outcomes {
+        assert_eq!(failed(outcome, Timeout, "`with_raw` did not return").ranks(), [Rank(1)]);
+    }
 }
 
 #[test]
@@ -158,7 +234,7 @@ fn a_healthy_drop_closes_instead_of_aborting() {
                 return Ok(());
             }
             while !devices.held(Rank(0)).is_empty() {
-                thread::sleep(crate::rig::SHORT / 8);
+                thread::sleep(SHORT / 8);
             }
             mesh.close()
         });

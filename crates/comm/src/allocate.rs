@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use crate::{
     Backend, Buffer, CommError, Communicator, Element, OpenMesh, Stream, backend::Engine,
-    communicator::require, error::Result,
+    error::BuildError, error::Result, error::require,
 };
 
 impl<B: Backend> OpenMesh<B> {
@@ -44,7 +44,8 @@ impl<B: Backend> OpenMesh<B> {
 
     /// A buffer over memory that another library allocated: device memory on NCCL, and host memory
     /// on threads and MPI. `owner`, such as the tensor, is dropped once the buffer is gone and no
-    /// queued work uses it, perhaps on another thread.
+    /// queued work uses it. On NCCL that happens in a later call on the mesh, on that call's thread,
+    /// so an owner whose drop waits for the device makes that call wait.
     ///
     /// # Safety
     /// `pointer` must address `len` elements of such memory for as long as `owner` lives. On NCCL
@@ -65,9 +66,9 @@ impl<B: Backend> OpenMesh<B> {
         let fits = pointer.addr().checked_add(bytes).is_some();
         require(fits && pointer.is_aligned() && (len == 0 || !pointer.is_null()), || {
             let memory = if B::NAME == "nccl" { "device" } else { "host" };
-            format!(
-                "{pointer:p} cannot address {len} × {}; pass an aligned {memory} pointer",
-                T::DTYPE
+            (
+                format!("{pointer:p} cannot address {len} × {}", T::DTYPE),
+                format!("pass an aligned {memory} pointer"),
             )
         })?;
         // SAFETY: this function's own contract.
@@ -106,5 +107,6 @@ fn byte_count<T: Element>(len: usize) -> Result<usize> {
     let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
     bytes.ok_or_else(|| {
         CommError::invalid(format!("{len} × {} is more than any memory holds", T::DTYPE))
+            .with_fix("check the length")
     })
 }

@@ -5,10 +5,12 @@ use std::fmt;
 use crate::{
     Backend, CommError, OpenMesh, Stream, Work,
     backend::{Addressed, Memory},
+    call::Tag,
     call::{Call, Kind, Region},
-    communicator::require,
-    context::{Context, Tag},
+    context::Context,
+    error::BuildError,
     error::Result,
+    error::require,
 };
 
 /// The last argument of a collective: a `&Stream`, or a `&mut Batch`. It is sealed.
@@ -41,7 +43,7 @@ impl<'a, B: Backend> Destination<'a, B> for &mut Batch<'a, B> {
 
     fn accept(self, mesh: &OpenMesh<B>, call: Call<'a, Memory<B>>) -> Result<()> {
         require(mesh.shared.id == self.mesh.shared.id, || {
-            "the batch belongs to another mesh; get one from this mesh".to_owned()
+            ("the batch belongs to another mesh", "get one from this mesh")
         })?;
         self.calls.push(call);
         Ok(())
@@ -125,8 +127,9 @@ impl<'a, B: Backend> Batch<'a, B> {
             {
                 let (first, second) = (at.min(other) + 1, at.max(other) + 1);
                 return Err(CommError::invalid(format!(
-                    "calls {first} and {second} of the batch overlap where one writes; a batch has no order, so submit them one after the other"
-                )));
+                    "calls {first} and {second} of the batch overlap where one writes"
+                ))
+                .with_fix("a batch has no order, so submit them one after the other"));
             }
         }
         Ok(())
@@ -165,8 +168,9 @@ fn is_with_self(context: &Context, tag: Tag) -> bool {
 }
 
 fn unpaired(context: &Context, tag: Tag) -> CommError {
-    let message = "the peer is this rank itself; put a send and a receive of the same type and length in one batch";
-    context.name(tag, CommError::invalid(message))
+    let cause = "the peer is this rank itself";
+    let fix = "put a send and a receive of the same type and length in one batch";
+    context.name(tag, CommError::invalid(cause).with_fix(fix))
 }
 
 impl<B: Backend> fmt::Debug for Batch<'_, B> {

@@ -7,7 +7,9 @@ use std::{
     sync::Arc,
 };
 
-use crate::{Backend, CommError, Element, backend::Memory, call::Region, error::Result};
+use crate::{
+    Backend, CommError, Element, backend::Memory, call::Region, error::BuildError, error::Result,
+};
 
 /// Elements in the back end's memory, from [`OpenMesh::allocate`](crate::OpenMesh::allocate).
 ///
@@ -98,7 +100,7 @@ impl<'a, B: Backend, T: Element> Slice<'a, B, T> {
             return Err(CommError::invalid(format!(
                 "the range {start}..{end} is not within a buffer of {} elements, or the slice that it was cut from",
                 buffer.len
-            )));
+)).with_fix("check the range"));
         }
         Ok(Region {
             memory: &buffer.memory,

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ReduceOp, context::Tag, element::DType};
+use crate::{ReduceOp, element::DType};
 
 /// Roots and peers are indices in the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +51,14 @@ impl Kind {
             Self::Copy => "copy",
         }
     }
+}
+
+/// Which call a piece of work is, small enough to keep with it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Tag {
+    /// The position in the list of routes.
+    pub(crate) route: usize,
+    pub(crate) kind: Kind,
 }
 
 /// Bytes that lie within `memory`.

@@ -3,14 +3,16 @@
 
 use std::{fmt, marker::PhantomData, ops::Deref, sync::Arc};
 
-use mesh::{Axis, GroupRank, text};
+use mesh::{Axis, GroupRank};
+use util::text;
 
 use crate::{
     Backend, CommError, Destination, Element, OpenMesh, ReduceOp, Slice,
     backend::{Addressed, Memory},
-    call::{Call, Kind, Region},
-    context::{Route, Tag},
-    error::Result,
+    call::{Call, Kind, Region, Tag},
+    error::BuildError,
+    error::{Result, require},
+    route::Route,
 };
 
 /// This rank's group on one axis, and the collectives over it. It is a cheap, copyable handle.
@@ -72,8 +74,12 @@ impl<'m, B: Backend> Communicator<'m, B> {
         let found = &mesh.shared.context.routes[route];
         found.check_listed()?;
         let index = found.index.ok_or_else(|| {
-            let (rank, name) = (mesh.rank(), text::quoted(&found.name));
-            CommError::invalid(format!("rank {rank} is outside the mesh, so it has no group on {name}; it can use \"world\""))
+            let rank = mesh.rank();
+            let name = text::quoted(&found.name);
+            CommError::invalid(format!(
+                "rank {rank} is outside the mesh, so it has no group on {name}"
+            ))
+            .with_fix("it can use \"world\"")
         })?;
         Ok(Self { mesh, route, index, size: found.axis.size(), borrow: PhantomData })
     }
@@ -225,7 +231,10 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
             let [sent, received] =
                 [send_counts, receive_counts].map(|counts| counts[self.index.0 as usize]);
             require(sent == received, || {
-                format!("this rank sends itself {sent} elements but expects {received}")
+                (
+                    format!("this rank sends itself {sent} elements but expects {received}"),
+                    "make them equal",
+                )
             })?;
             Ok(both(regions))
         });
@@ -295,9 +304,9 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
         let mut tag = Tag { route: self.route, kind };
         let is_coarse = T::DTYPE.is_fp8() && kind.op() == Some(ReduceOp::Average);
         let checked = require(!is_coarse, || {
-            format!(
-                "NCCL would round the divisor of an average to {}; sum, and scale it yourself",
-                T::DTYPE
+            (
+                format!("NCCL would round the divisor of an average to {}", T::DTYPE),
+                "sum, and scale it yourself",
             )
         });
         let [input, output] =
@@ -330,7 +339,10 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
                         format!("in a group of {size} the input must be {size} times the output")
                     }
                 };
-                format!("the input has {inputs} elements and the output {outputs}; {rule}")
+                (
+                    format!("the input has {inputs} elements and the output {outputs}"),
+                    format!("{rule}"),
+                )
             },
         )?;
         self.regions(input, output, in_place)
@@ -356,7 +368,7 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
             ),
             InPlace::Never => (false, "use separate ranges"),
         };
-        require(apart || allowed, || format!("the input and the output overlap; {fix}"))
+        require(apart || allowed, || ("the input and the output overlap", format!("{fix}")))
             .map(|()| regions)
     }
 
@@ -366,9 +378,9 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
         member: GroupRank,
     ) -> Result<Region<'a, Memory<B>>> {
         require(member.0 < self.size, || {
-            format!(
-                "a group of {} has no member {member}; pass an index in the group, not a world rank",
-                self.size
+            (
+                format!("a group of {} has no member {member}", self.size),
+                "pass an index in the group, not a world rank",
             )
         })?;
         self.mesh.region(data)
@@ -377,35 +389,32 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
     fn check_divisible(&self, len: usize) -> Result<()> {
         let size = self.size as usize;
         require(len.is_multiple_of(size), || {
-            format!(
-                "{len} elements do not divide into {size} blocks; pad them to {}",
-                len.next_multiple_of(size)
+            (
+                format!("{len} elements do not divide into {size} blocks"),
+                format!("pad them to {}", len.next_multiple_of(size)),
             )
         })
     }
 
     fn check_counts(&self, name: &str, counts: &[usize], len: usize) -> Result<()> {
         require(counts.len() == self.size as usize, || {
-            format!(
-                "{name} has length {}; give one for each of the {} members",
-                counts.len(),
-                self.size
+            (
+                format!("{name} has length {}", counts.len()),
+                format!("give one for each of the {} members", self.size),
             )
         })?;
         let total: u128 = counts.iter().map(|&count| count as u128).sum();
         require(total == len as u128, || {
-            format!("{name} adds up to {total}, but its range has {len} elements")
+            (
+                format!("{name} adds up to {total}, but its range has {len} elements"),
+                "make them equal",
+            )
         })
     }
 }
 
 fn both<T>(regions: [T; 2]) -> [Option<T>; 2] {
     regions.map(Some)
-}
-
-#[inline]
-pub(crate) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(CommError::invalid(problem())) }
 }
 
 impl<B: Backend, M: Clone> Clone for Communicator<'_, B, M> {

@@ -35,7 +35,6 @@ pub trait Element:
 }
 
 /// Seals [`Element`], and holds what the threads back end computes with.
-#[doc(hidden)]
 pub trait Arithmetic: bytemuck::Pod {
     const DTYPE: DType;
     /// What sums are kept in, so that an average of 16-bit floats does not overflow on the way.

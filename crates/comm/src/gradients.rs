@@ -4,7 +4,7 @@ use mesh::GradientGroups;
 
 use crate::{
     Backend, Communicator, Destination, Element, OpenMesh, ReduceOp, Slice, Stream, Work,
-    communicator::require, element::DType, error::Result,
+    element::DType, error::Result, error::require,
 };
 
 /// Reduces gradients in two halves: a reduce-scatter inside the shard group, then an all-reduce
@@ -49,9 +49,10 @@ impl<'m, B: Backend> GradientReducer<'m, B> {
             |half: &Communicator<'m, B>| half.axis().group_name() == dedicated.axis().group_name();
         require(alike(&self.scatter) || alike(&self.replicas), || {
             let [given, scatter, replicas] = [dedicated, self.scatter, self.replicas]
-                .map(|half| mesh::text::quoted(&half.route().name));
-            format!(
-                "{given} has the groups of neither half; dedicate a communicator to {scatter} or {replicas}"
+                .map(|half| util::text::quoted(&half.route().name));
+            (
+                format!("{given} has the groups of neither half"),
+                format!("dedicate a communicator to {scatter} or {replicas}"),
             )
         })?;
         *(if alike(&self.scatter) { &mut self.scatter } else { &mut self.replicas }) = dedicated;
@@ -117,7 +118,7 @@ impl<'m, B: Backend> GradientReducer<'m, B> {
 
 fn check_average(dtype: DType, op: ReduceOp) -> Result<()> {
     require(!dtype.is_integer() || op != ReduceOp::Average, || {
-        format!("an average of {dtype} would be rounded in each half; sum, and divide once")
+        (format!("an average of {dtype} would be rounded in each half"), "sum, and divide once")
     })
 }
 

@@ -21,7 +21,6 @@
 #![allow(missing_debug_implementations)]
 #![cfg_attr(not(feature = "nccl"), allow(dead_code))]
 
-mod agree;
 mod allocate;
 mod backend;
 mod batch;
@@ -33,25 +32,22 @@ mod element;
 mod error;
 mod gradients;
 mod health;
-mod host;
 mod join;
-mod meeting;
-#[cfg(feature = "mpi")]
-mod mpi;
-#[cfg(all(feature = "nccl", unix))]
-mod nccl;
 mod open;
 mod open_mesh;
 mod options;
 mod proof;
-mod store;
+mod route;
 mod stream;
-mod threads;
 mod warm_up;
 
-#[cfg(feature = "mpi")]
-pub use self::mpi::Mpi;
 pub use backend::Backend;
+pub use backend::host::access::HostBackend;
+#[cfg(feature = "mpi")]
+pub use backend::mpi::Mpi;
+#[cfg(all(feature = "nccl", unix))]
+pub use backend::nccl::Nccl;
+pub use backend::threads::Threads;
 pub use batch::{Batch, Destination};
 pub use buffer::{Buffer, Slice};
 pub use communicator::{Communicator, OwnedCommunicator};
@@ -60,13 +56,9 @@ pub use error::{CommError, CommErrorKind};
 pub use float8::{F8E4M3, F8E5M2};
 pub use gradients::GradientReducer;
 pub use half::{bf16, f16};
-pub use host::access::HostBackend;
 pub use join::{Joined, Rendezvous};
-#[cfg(all(feature = "nccl", unix))]
-pub use nccl::Nccl;
 pub use open_mesh::OpenMesh;
 pub use options::{CommunicatorOptions, OpenOptions};
 pub use proof::Proof;
-pub use store::{FolderStore, MemoryStore, Store};
+pub use rendezvous::{FolderStore, MemoryStore, Store};
 pub use stream::{Stream, Work};
-pub use threads::Threads;

@@ -1,60 +1,23 @@
 //! From a plan to an open mesh: agree, split, prove.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use mesh::{Plan, Rank};
+use rendezvous::{
+    CheckIn, Heartbeat, JsonStore, Participant, Phase,
+    agree::{self, Field, Proposal},
+};
 use tracing::info_span;
 
 use crate::{
     Backend, CommError, OpenMesh, OpenOptions, Store,
-    agree::{self, Hello},
-    backend::{Credentials, Engine},
+    backend::{Engine, Identity},
     context::{self, Context},
+    error::BuildError,
     error::Result,
-    health::{Health, Heart},
-    meeting::{self, Attendee, Card},
-    proof,
-    store::Board,
+    health::Health,
+    proof, route,
 };
-
-/// How long a rank that cannot go on stays to tell the others why.
-const FAREWELL: Duration = Duration::from_secs(2);
-
-/// One rank's place at a store.
-pub(crate) struct Seat {
-    pub board: Board,
-    pub rank: Rank,
-    pub world: u32,
-    /// Known only in a joined job.
-    pub host: Option<String>,
-}
-
-impl Seat {
-    pub fn attendee(&self, purpose: &'static str, deadline: Duration) -> Attendee<'_> {
-        let Self { board, rank, world, host } = self;
-        let (rank, world, host) = (*rank, *world, host.as_deref());
-        Attendee {
-            board,
-            purpose,
-            rank,
-            world,
-            host,
-            since: Instant::now(),
-            deadline,
-            settle: Duration::ZERO,
-        }
-    }
-
-    /// Attends the agreement only to say why this rank cannot go on.
-    pub fn withdraw(&self, problem: &CommError, deadline: Duration) {
-        let hello = Hello { problem: Some(problem.clone()), ..Hello::default() };
-        let _ =
-            self.attendee("agree", deadline.min(FAREWELL)).meet(hello, agree::object, |_| Ok(()));
-    }
-}
 
 impl<B: Backend> OpenMesh<B> {
     /// Opens `plan` as `rank`, taking its cluster on trust. Every rank must call it, with the same
@@ -92,48 +55,49 @@ impl<B: Backend> OpenMesh<B> {
         options: &OpenOptions,
     ) -> Result<Self> {
         plan.cluster().node_of(rank)?;
-        let (board, world) = (Board::new(Arc::new(store), None), plan.cluster().world());
-        let seat = Seat { board, rank, world, host: None };
-        Self::open_at(&seat, backend, plan, check_placement(plan), options)
+        let store = JsonStore::new(Arc::new(store), None);
+        let participant = Participant { store, rank, world: plan.cluster().world(), host: None };
+        Self::open_as(&participant, backend, plan, check_placement(plan), options)
     }
 
-    pub(crate) fn open_at(
-        seat: &Seat,
+    /// `placement` says whether the plan fits the ranks' real places. If not, all ranks are told.
+    pub(crate) fn open_as(
+        participant: &Participant,
         backend: B,
         plan: &Plan,
         placement: Result<()>,
         options: &OpenOptions,
     ) -> Result<Self> {
-        let rank = seat.rank;
+        let rank = participant.rank;
         let _span = info_span!("open", rank = rank.0, backend = B::NAME).entered();
-        let local = placement.and_then(|()| {
-            let routes = context::routes(plan, rank)?;
-            Ok((context::configs(plan, &routes, options)?, routes, backend.prepare()?))
-        });
-        let (configs, routes, (prepared, Credentials { fields, device })) =
-            local.inspect_err(|problem| seat.withdraw(problem, options.join_deadline))?;
+        let withdraw = |problem: &CommError| participant.withdraw(problem, options.join_deadline);
+        placement.inspect_err(withdraw)?;
+        let routes = route::routes(plan, rank).inspect_err(withdraw)?;
+        let configs = context::configs(plan, &routes, options).inspect_err(withdraw)?;
+        let (prepared, identity) = backend.prepare().inspect_err(withdraw)?;
 
         let proof_bytes = options.proof_bytes.unwrap_or(B::PROOF_BYTES);
-        let settings = [
-            ("backend", B::NAME.to_owned()),
-            ("proof_bytes", proof_bytes.to_string()),
-            ("overlap", options.overlap.to_string()),
-            ("communicator options", format!("{configs:?}")),
-        ];
-        let settings = settings.map(|(key, value)| (key.to_owned(), value));
-        let fields = agree::plan_fields(plan).into_iter().chain(settings).chain(fields).collect();
-        let hello = Hello { fields, device, problem: None };
-        let (session, ticket) = info_span!("agree").in_scope(|| {
-            agree_on_ticket::<B>(seat, hello, &prepared, plan, options.join_deadline)
+        let mut fields = agree::plan_fields(plan);
+        fields.extend([
+            (Field::Backend, B::NAME.to_owned()),
+            (Field::property("proof_bytes"), proof_bytes.to_string()),
+            (Field::property("overlap"), options.overlap.to_string()),
+            (Field::property("communicator options"), format!("{configs:?}")),
+        ]);
+        let Identity { fields: of_backend, device } = identity;
+        fields.extend(of_backend);
+        let proposal = Proposal { fields, device, problem: None };
+        let (session, unique_ids) = info_span!("agree").in_scope(|| {
+            agree_and_share_ids::<B>(participant, proposal, &prepared, plan, options.join_deadline)
         })?;
 
-        let board = seat.board.within(&session);
-        let health = Health::new(board.clone(), rank);
+        let store = participant.store.scoped(&session);
+        let health = Health::new(store.clone(), rank, Arc::clone(&routes));
         let fail = |error| health.fail(error);
         health.set_deadline(options.open_deadline);
-        let shortest = options.open_deadline.min(options.collective_deadline);
+        let shortest_deadline = options.open_deadline.min(options.collective_deadline);
         health
-            .listen(Heart::new(Arc::clone(&routes), seat.world, seat.host.clone(), shortest))
+            .listen(Heartbeat::new(store.clone(), participant, shortest_deadline))
             .map_err(fail)?;
         let context = Arc::new(Context {
             plan: plan.clone(),
@@ -146,46 +110,52 @@ impl<B: Backend> OpenMesh<B> {
             health: Arc::clone(&health),
         });
         let engine = info_span!("split")
-            .in_scope(|| B::open(prepared, &ticket, Arc::clone(&context)))
+            .in_scope(|| B::open(prepared, &unique_ids, Arc::clone(&context)))
             .map_err(fail)?;
-        let mut mesh = Self::new(engine, Arc::clone(&context), options.collective_deadline);
+        let mut mesh = Self::new(engine, context, options.collective_deadline);
         mesh.proof =
             info_span!("prove").in_scope(|| proof::prove(&mesh, proof_bytes)).map_err(fail)?;
-        meeting::all_ready(&board, &context)
-            .map_err(|error| fail(error).during("open", "world"))?;
+
+        let world = plan.cluster().world();
+        rendezvous::wait_until_all_ready(&store, rank, world, options.open_deadline, || {
+            health.check()
+        })
+        .map_err(|error| fail(error).during("open", "world"))?;
         health.set_deadline(options.collective_deadline);
         mesh.add_findings(mesh.shared.engine.findings());
         Ok(mesh)
     }
 }
 
-/// A ticket may start a listener, so none is issued until all have agreed.
-fn agree_on_ticket<B: Backend>(
-    seat: &Seat,
-    hello: Hello,
+/// Returns the session's name, and the unique id of each root, one after another. Making an id may
+/// start a listener, so none is made until all ranks have agreed.
+fn agree_and_share_ids<B: Backend>(
+    participant: &Participant,
+    proposal: Proposal,
     prepared: &B::Prepared,
     plan: &Plan,
     deadline: Duration,
 ) -> Result<(String, Vec<u8>)> {
-    let (attendee, issuers) = (seat.attendee("agree", deadline), B::ticket_issuers(prepared, plan));
-    let issue = || B::ticket(prepared, plan);
-    if issuers <= 1 {
-        return attendee.meet(hello, agree::object, |_| issue());
+    let exchange = participant.exchange(Phase::Agree, deadline);
+    let roots = B::roots(prepared, plan);
+    if roots <= 1 {
+        return exchange.run(proposal, agree::validate, |_| B::unique_id(prepared, plan));
     }
-    attendee.meet(hello, agree::object, |_| Ok(()))?;
-    let issuer = |nth: u32| u64::from(nth) * u64::from(seat.world) / u64::from(issuers);
-    let issues = (0..issuers).any(|nth| issuer(nth) == u64::from(seat.rank.0));
-    let whole = |cards: &[Card<Result<Vec<u8>>>]| {
-        Ok(cards.iter().map(|card| card.body.clone()).collect::<Result<Vec<_>>>()?.concat())
+    exchange.run(proposal, agree::validate, |_| Ok(()))?;
+    let rank_of_root =
+        |root: u32| u64::from(root) * u64::from(participant.world) / u64::from(roots);
+    let is_root = (0..roots).any(|root| rank_of_root(root) == u64::from(participant.rank.0));
+    let own_id = if is_root { B::unique_id(prepared, plan) } else { Ok(Vec::new()) };
+    let all_ids = |check_ins: &[CheckIn<Result<Vec<u8>>>]| {
+        let ids = check_ins.iter().map(|check_in| check_in.body.clone());
+        Ok(ids.collect::<Result<Vec<_>>>()?.concat())
     };
-    attendee.meet(if issues { issue() } else { Ok(Vec::new()) }, |_| Ok(()), whole)
+    exchange.run(own_id, |_| Ok(()), all_ids)
 }
 
 fn check_placement(plan: &Plan) -> Result<()> {
     if plan.cluster().placement_assumed() {
-        return Err(CommError::invalid(
-            "the plan's placement was assumed from one process's variables, so its groups may cross nodes; use `OpenMesh::join`, which asks every rank",
-        ));
+        return Err(CommError::invalid("the plan's placement was assumed from one process's variables, so its groups may cross nodes").with_fix("use `OpenMesh::join`, which asks every rank"));
     }
     Ok(())
 }

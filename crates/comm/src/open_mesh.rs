@@ -9,16 +9,20 @@ use std::{
     time::Duration,
 };
 
-use mesh::{Axis, Finding, Plan, Rank, text};
+use mesh::{Axis, Finding, Plan, Rank};
+use util::text;
+
+use rendezvous::StoreGuard;
 
 use crate::{
     Backend, Batch, CommError, Communicator, Destination, Element, GradientReducer, Proof, Slice,
     Stream, Work,
     backend::{Engine, Memory},
     call::{Call, Region, leading},
-    context::{Context, find_route},
-    error::Result,
-    join::Venue,
+    context::Context,
+    error::BuildError,
+    error::{Result, closed},
+    route::find_route,
 };
 
 /// One rank's communicators for a plan, with its buffers and streams. It is `Send + Sync`.
@@ -33,7 +37,7 @@ pub struct OpenMesh<B: Backend> {
     /// Whether dropping this value ends the mesh. It does not in an owned communicator.
     ends_on_drop: bool,
     /// Keeps a joined job's store up for as long as the mesh.
-    pub(crate) venue: Option<Arc<Venue>>,
+    pub(crate) store_guard: Option<Arc<StoreGuard>>,
 }
 
 /// The part that handles to work and owned communicators keep alive.
@@ -62,7 +66,7 @@ impl<B: Backend> OpenMesh<B> {
             findings: Vec::new(),
             process: process::id(),
             ends_on_drop: true,
-            venue: None,
+            store_guard: None,
         }
     }
 
@@ -74,7 +78,7 @@ impl<B: Backend> OpenMesh<B> {
             findings: self.findings.clone(),
             process: self.process,
             ends_on_drop: false,
-            venue: None,
+            store_guard: None,
         }
     }
 
@@ -127,9 +131,8 @@ impl<B: Backend> OpenMesh<B> {
         let (route, _) =
             alike.min_by_key(|(_, route)| route.name != axis.name()).ok_or_else(|| {
                 let name = text::quoted(axis.name());
-                CommError::invalid(format!(
-                    "no axis or view of the plan has the groups of {name}; add them to the request"
-                ))
+                CommError::invalid(format!("no axis or view of the plan has the groups of {name}"))
+                    .with_fix("add them to the request")
             })?;
         Communicator::new(self, route)
     }
@@ -317,9 +320,10 @@ impl<B: Backend> OpenMesh<B> {
         let region = self.region(slice)?;
         if slice.len() != host_len {
             return Err(CommError::invalid(format!(
-                "the host has {host_len} elements and the range {}; make them equal",
+                "the host has {host_len} elements and the range {}",
                 slice.len()
-            )));
+            ))
+            .with_fix("make them equal"));
         }
         self.synchronize(stream).map(|()| region)
     }
@@ -356,11 +360,6 @@ impl<B: Backend> OpenMesh<B> {
             tag,
         })
     }
-}
-
-#[cold]
-pub(crate) fn closed() -> CommError {
-    CommError::invalid("the mesh has been closed; get a communicator from an open one")
 }
 
 impl<B: Backend> Drop for OpenMesh<B> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::{CommError, error::Result};
+use crate::{CommError, error::BuildError, error::Result};
 
 /// How to open a mesh. All but the deadlines must be the same on every rank.
 ///
@@ -127,15 +127,13 @@ impl CommunicatorOptions {
             ("cga_cluster_size", self.cga_cluster_size, 0, 8),
         ] {
             if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
-                return Err(CommError::invalid(format!(
-                    "{option} is {value}; use {least} to {most}"
-                )));
+                return Err(CommError::invalid(format!("{option} is {value}"))
+                    .with_fix(format!("use {least} to {most}")));
             }
         }
         if self.net_name.as_ref().is_some_and(|name| name.is_empty() || name.contains('\0')) {
-            return Err(CommError::invalid(
-                "net_name is empty or holds a NUL; use a name such as IB",
-            ));
+            return Err(CommError::invalid("net_name is empty or holds a NUL")
+                .with_fix("use a name such as IB"));
         }
         Ok(())
     }

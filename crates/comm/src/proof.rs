@@ -3,11 +3,12 @@
 
 use std::fmt;
 
-use mesh::{Rank, Scope, text};
+use mesh::{Rank, Scope};
+use util::text;
 
 use crate::{
     Backend, Buffer, CommError, CommErrorKind, Communicator, OpenMesh, ReduceOp, Stream,
-    backend::Engine, error::Result,
+    backend::Engine, error::BuildError, error::Result,
 };
 
 /// What was proven when a mesh opened. NCCL picks its algorithm by message size, so a pass covers
@@ -50,7 +51,7 @@ pub(crate) fn prove<B: Backend>(mesh: &OpenMesh<B>, cap_bytes: usize) -> Result<
     let (routes, stream) = (&mesh.shared.context.routes, mesh.stream()?);
     for (position, planned) in mesh.plan().communicators().iter().enumerate() {
         let name = planned.name();
-        let serves = |route: &crate::context::Route| {
+        let serves = |route: &crate::route::Route| {
             route.communicator == Some(position) && route.name == name && route.index.is_some()
         };
         let Some(route) = routes.iter().position(serves) else { continue };
@@ -175,16 +176,18 @@ impl<B: Backend> Trial<'_, B> {
                 "? marks data that was lost or damaged; run with NCCL_DEBUG=INFO, and test the devices and the network"
             }
         };
-        let message = format!(
-            "the order proof failed at {} bytes: expected the blocks of ranks {}, but saw {}; {advice}",
+        let cause = format!(
+            "the order proof failed at {} bytes: expected the blocks of ranks {}, but saw {}",
             self.buffer.len() * size_of::<u32>(),
             excerpt(&expected, first_wrong),
-            excerpt(&seen, first_wrong),
+            excerpt(&seen, first_wrong)
         );
+        let fix = format!("{advice}");
         let misplaced =
             self.members.iter().zip(&seen).filter(|&(&member, &seen)| Some(member) != seen);
-        Err(CommError::new(CommErrorKind::ProofFailed, message)
-            .blaming(misplaced.map(|(&member, _)| Rank(member))))
+        Err(CommError::new(CommErrorKind::ProofFailed, cause)
+            .with_fix(fix)
+            .with_ranks(misplaced.map(|(&member, _)| Rank(member))))
     }
 }
 

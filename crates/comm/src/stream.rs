@@ -5,7 +5,8 @@ use std::{fmt, sync::Arc};
 use crate::{
     Backend, CommError,
     backend::{Engine, Ordered, Queue},
-    context::Tag,
+    call::Tag,
+    error::BuildError,
     error::Result,
     open_mesh::Shared,
 };
@@ -39,9 +40,8 @@ impl<B: Backend> Stream<B> {
     #[inline]
     fn queue_of_mesh(&self, id: u64) -> Result<&Queue<B>> {
         if self.mesh != id {
-            return Err(CommError::invalid(
-                "the stream belongs to another mesh or rank; get one from this mesh",
-            ));
+            return Err(CommError::invalid("the stream belongs to another mesh or rank")
+                .with_fix("get one from this mesh"));
         }
         Ok(&self.queue)
     }
@@ -71,7 +71,8 @@ impl<B: Backend> Work<B> {
         self.checked(self.mesh.engine.is_done(self.number))
     }
 
-    /// Makes everything that is put on `stream` from now on wait for this work. It does not block.
+    /// Makes everything that is put on `stream` from now on wait for this work. It waits only for
+    /// a call that another thread is making on the mesh.
     ///
     /// # Errors
     /// The mesh has failed, or the stream is another mesh's.

@@ -44,7 +44,7 @@ impl TrainError {
         let diagnostic = Diagnostic::new(self.to_string());
         match self {
             Self::NotFinite { step, .. } => diagnostic.with_size("step", *step),
-            Self::Comm(error) => diagnostic.with_ranks(error.ranks()),
+            Self::Comm(error) => error.diagnostic(),
             _ => diagnostic,
         }
     }

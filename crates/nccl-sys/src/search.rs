@@ -15,9 +15,16 @@ pub struct LoadError {
     fix: String,
 }
 
+impl LoadError {
+    /// What to do about it.
+    pub fn fix(&self) -> &str {
+        &self.fix
+    }
+}
+
 impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cannot load {}; {}. Looked at:", self.library, self.fix)?;
+        write!(f, "cannot load {} from any of these places:", self.library)?;
         self.tried.iter().try_for_each(|place| write!(f, "\n  {place}"))
     }
 }

@@ -1,7 +1,7 @@
 //! Whether a mesh has failed, and how a failure reaches the other ranks.
 
-mod inquest;
-mod pulse;
+mod hang_analysis;
+mod position;
 
 use std::{
     sync::{
@@ -14,63 +14,84 @@ use std::{
 
 use mesh::Rank;
 use parking_lot::Mutex;
-pub(crate) use pulse::{Heart, Position};
+pub(crate) use position::Position;
+use rendezvous::{Heartbeat, JsonStore, spawn};
 use serde::{Deserialize, Serialize};
+use util::message;
 
-use crate::{CommError, CommErrorKind, error::Result, store::Board};
+use crate::{CommError, CommErrorKind, error::BuildError, error::Result, route::Route};
 
+/// The key that every rank watches for a failure.
 const ALARM: &str = "alarm";
 const DEPARTED: &str = "dropped its mesh";
 
 #[derive(Serialize, Deserialize)]
 enum Alarm {
-    /// This rank saw a failure, and asks all where they are before it tells of it.
-    Inquest(u32),
+    /// This rank saw a failure, and asks every rank for its position before it reports it.
+    Analysing(u32),
     Failed(CommError),
 }
 
 pub struct Health {
     failure: OnceLock<CommError>,
-    board: Board,
+    store: JsonStore,
     rank: Rank,
+    routes: Arc<[Route]>,
     deadline_nanos: AtomicU64,
     /// Kept up to date by the back end's own thread, never by a caller.
     pub(crate) position: Mutex<Position>,
-    heart: OnceLock<Heart>,
+    heartbeat: OnceLock<Heartbeat>,
 }
 
 impl Health {
-    pub(crate) fn new(board: Board, rank: Rank) -> Arc<Self> {
+    pub(crate) fn new(store: JsonStore, rank: Rank, routes: Arc<[Route]>) -> Arc<Self> {
         Arc::new(Self {
             failure: OnceLock::new(),
-            board,
+            store,
             rank,
+            routes,
             deadline_nanos: AtomicU64::new(u64::MAX),
             position: Mutex::default(),
-            heart: OnceLock::new(),
+            heartbeat: OnceLock::new(),
         })
     }
 
-    /// Starts a thread that posts heartbeats, answers an inquest, and adopts another rank's failure.
-    pub(crate) fn listen(self: &Arc<Self>, heart: Heart) -> Result<()> {
-        let (health, pause) = (Arc::downgrade(self), heart.pause());
-        self.heart.get_or_init(|| heart).beat(self);
+    /// Starts a thread that sends heartbeats, replies to a hang analysis, and adopts another rank's
+    /// failure.
+    pub(crate) fn listen(self: &Arc<Self>, heartbeat: Heartbeat) -> Result<()> {
+        let interval = heartbeat.poll_interval();
+        self.heartbeat.get_or_init(|| heartbeat).beat(|| self.current_position());
+        let health = Arc::downgrade(self);
         let listener = move || {
-            let mut answered = false;
-            while let Some(health) = Weak::upgrade(&health).filter(|health| health.check().is_ok())
+            let mut has_replied = false;
+            while Weak::upgrade(&health).is_some_and(|health| health.listen_once(&mut has_replied))
             {
-                let Some(heart) = health.heart.get() else { return };
-                match health.alarm() {
-                    Ok(Some(Alarm::Failed(failure))) => _ = health.stop(failure),
-                    Ok(Some(Alarm::Inquest(_))) if !answered => answered = heart.answer(&health),
-                    _ if heart.beat(&health) => {}
-                    _ => return,
-                }
-                drop(health);
-                thread::sleep(pause);
+                thread::sleep(interval);
             }
         };
         spawn("meshplan-listener", listener).map(drop)
+    }
+
+    /// Returns whether to go on listening.
+    fn listen_once(&self, has_replied: &mut bool) -> bool {
+        let Some(heartbeat) = self.heartbeat.get().filter(|_| self.check().is_ok()) else {
+            return false;
+        };
+        match self.alarm() {
+            Ok(Some(Alarm::Failed(failure))) => {
+                self.stop(failure);
+                false
+            }
+            Ok(Some(Alarm::Analysing(_))) if !*has_replied => {
+                *has_replied = heartbeat.reply(self.current_position());
+                true
+            }
+            _ => heartbeat.beat(|| self.current_position()),
+        }
+    }
+
+    fn current_position(&self) -> Position {
+        self.position.lock().clone()
     }
 
     #[inline]
@@ -79,57 +100,56 @@ impl Health {
     }
 
     /// Fails the mesh on every rank, and returns the first failure, which may be an earlier one.
-    pub(crate) fn fail(&self, error: CommError) -> CommError {
+    pub(crate) fn fail(&self, mut error: CommError) -> CommError {
         if let Err(first) = self.check() {
             return first;
         }
-        let may_be_an_echo =
-            matches!(error.kind(), CommErrorKind::Timeout | CommErrorKind::Backend);
-        let error = match self.heart.get().filter(|_| may_be_an_echo && error.ranks().is_empty()) {
-            Some(heart) => match self.investigate(heart, error) {
+        // A timeout or a back end's error that names no rank is often caused by another rank.
+        let needs_analysis =
+            matches!(error.kind(), CommErrorKind::Timeout | CommErrorKind::Backend)
+                && error.ranks().is_empty();
+        if needs_analysis && let Some(heartbeat) = self.heartbeat.get() {
+            error = match self.analyse(heartbeat, error) {
                 Ok(explained) => explained,
                 Err(first) => return self.stop(first),
-            },
-            None => match self.alarm() {
-                Ok(Some(Alarm::Failed(first))) => return self.stop(first),
-                _ => error,
-            },
-        };
-        // Only a message that says what it saw, and not who, needs its witness named.
-        let told = if error.ranks().is_empty() {
-            error.clone().noting(&format!("seen by rank {}", self.rank))
-        } else {
-            error.clone()
-        };
+            };
+        }
+        // Another rank may have reported the real cause by now.
+        if let Ok(Some(Alarm::Failed(first))) = self.alarm() {
+            return self.stop(first);
+        }
+        // Where the error names no rank, the others are at least told which rank saw it.
+        let mut reported = error.clone();
+        if error.ranks().is_empty() {
+            reported = reported.with_note(&format!("seen by rank {}", self.rank));
+        }
         // If the store is down too, the other ranks still have their deadlines.
-        let _ = self.board.post(ALARM, &Alarm::Failed(told));
+        let _ = self.store.set(ALARM, &Alarm::Failed(reported));
         self.stop(error)
     }
 
-    /// Adds what the other ranks have to say, or fails with another rank's account. Only the first
-    /// rank to fail asks, which keeps the requests linear in the world.
-    fn investigate(&self, heart: &Heart, error: CommError) -> Result<CommError> {
-        let (start, patience) = (Instant::now(), 2 * heart.inquest_window());
-        let mut asked = self.board.claim(ALARM, &Alarm::Inquest(self.rank.0));
-        while asked == Ok(false) && start.elapsed() < patience {
+    /// Adds to `error` where the other ranks are, or fails with another rank's report. Only the
+    /// first rank to fail asks the others, which keeps the requests linear in the world.
+    fn analyse(&self, heartbeat: &Heartbeat, error: CommError) -> Result<CommError> {
+        let start = Instant::now();
+        let mut is_first = self.store.set_if_absent(ALARM, &Alarm::Analysing(self.rank.0));
+        while is_first == Ok(false) && start.elapsed() < 2 * heartbeat.reply_window() {
             self.check()?;
             match self.alarm() {
                 Ok(Some(Alarm::Failed(first))) => return Err(first),
-                Ok(_) => thread::sleep(heart.pause() / 2),
-                Err(store) => asked = Err(store),
+                Ok(_) => thread::sleep(heartbeat.poll_interval() / 2),
+                Err(store_error) => is_first = Err(store_error),
             }
         }
-        let explained = match asked.and_then(|_| heart.hear_all(self)) {
-            Ok(testimony) => inquest::explain(error, &testimony, self.rank, heart.routes()),
-            Err(store) => error
-                .explained(&format!("unknown: all other ranks, because {}", store.cause()))
-                .blaming(store.ranks()),
-        };
-        // A rank may have given the real reason in the meantime.
-        match self.alarm() {
-            Ok(Some(Alarm::Failed(first))) => Err(first),
-            _ => Ok(explained),
-        }
+        Ok(match is_first.and_then(|_| heartbeat.collect(|| self.current_position())) {
+            Ok(statuses) => hang_analysis::explain(error, &statuses, self.rank, &self.routes),
+            Err(store_error) => error
+                .with_facts(message!(
+                    "unknown: all other ranks, because {}",
+                    store_error.diagnostic().cause()
+                ))
+                .with_ranks(store_error.ranks()),
+        })
     }
 
     /// Fails the mesh on this rank alone.
@@ -159,16 +179,18 @@ impl Health {
     }
 
     pub(crate) fn stop_beating(&self) {
-        self.heart.get().inspect(|heart| heart.stop(self));
+        if let Some(heartbeat) = self.heartbeat.get() {
+            heartbeat.stop();
+        }
     }
 
     fn own_fault(&self, what: &str) -> CommError {
         CommError::new(CommErrorKind::RankFailed, format!("rank {} {what}", self.rank))
-            .blaming([self.rank])
+            .with_ranks([self.rank])
     }
 
     fn alarm(&self) -> Result<Option<Alarm>> {
-        self.board.read(ALARM, Duration::ZERO)
+        self.store.get(ALARM, Duration::ZERO)
     }
 
     /// The deadline of collectives at this moment.
@@ -181,17 +203,4 @@ impl Health {
         self.deadline_nanos
             .store(deadline.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
     }
-}
-
-pub(crate) fn spawn<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<thread::JoinHandle<T>> {
-    thread::Builder::new().name(name.to_owned()).spawn(work).map_err(no_thread)
-}
-
-pub(crate) fn no_thread(error: std::io::Error) -> CommError {
-    CommError::unavailable(format!(
-        "cannot start a thread: {error}; raise the limit on processes, or use fewer ranks"
-    ))
 }

@@ -1,24 +1,21 @@
 //! From a process that a launcher started to a job whose ranks know where they all are.
 
-mod census;
 mod joined;
-mod layout;
-mod venue;
+mod nvlink_domain;
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use census::Machine;
 pub use joined::Joined;
 use launch::Launch;
 use mesh::Request;
-use venue::Place;
-pub(crate) use venue::Venue;
+use rendezvous::{Machine, MpiBootstrap, StoreLocation};
 
-use crate::{Backend, CommError, OpenMesh, OpenOptions, Store, error::Result, open::Seat};
+use crate::{Backend, CommError, OpenMesh, OpenOptions, Store, error::Result};
 
-/// How long rank 0 waits, once all ranks have come, for one that was started twice. A second
-/// rank 0 needs up to 50 ms to notice the first.
-const SETTLE: Duration = Duration::from_millis(100);
+#[cfg(feature = "mpi")]
+const MPI_BOOTSTRAP: Option<MpiBootstrap> = Some(crate::backend::mpi::bootstrap);
+#[cfg(not(feature = "mpi"))]
+const MPI_BOOTSTRAP: Option<MpiBootstrap> = None;
 
 /// Where and as whom this process meets the other ranks. By default the launcher's variables decide.
 ///
@@ -36,7 +33,7 @@ const SETTLE: Duration = Duration::from_millis(100);
 #[must_use]
 pub struct Rendezvous {
     launch: Launch,
-    place: Option<Place>,
+    location: Option<StoreLocation>,
     chosen_device: Option<u32>,
 }
 
@@ -51,7 +48,7 @@ impl Rendezvous {
 
     /// As the rank that `launch` describes.
     pub fn new(launch: Launch) -> Self {
-        Self { launch, place: None, chosen_device: None }
+        Self { launch, location: None, chosen_device: None }
     }
 
     /// Meets where `place` says, in the form of `MESHPLAN_STORE`: `HOST:PORT` for a store that a
@@ -61,17 +58,17 @@ impl Rendezvous {
     /// # Errors
     /// It has none of these forms.
     pub fn at(self, place: &str) -> Result<Self> {
-        Ok(Self { place: Some(Place::parse(place)?), ..self })
+        Ok(Self { location: Some(StoreLocation::parse(place)?), ..self })
     }
 
     /// Meets in a folder that all ranks share.
     pub fn folder(self, folder: impl Into<PathBuf>) -> Self {
-        Self { place: Some(Place::Folder(folder.into())), ..self }
+        Self { location: Some(StoreLocation::Folder(folder.into())), ..self }
     }
 
     /// Meets in a store of your own.
     pub fn store(self, store: impl Store) -> Self {
-        Self { place: Some(Place::Given(Arc::new(store))), ..self }
+        Self { location: Some(StoreLocation::Given(Arc::new(store))), ..self }
     }
 
     /// Waits up to `deadline` for every rank, and learns which node and NVLink domain each is on.
@@ -80,23 +77,10 @@ impl Rendezvous {
     /// The variables name no place to meet, the store is out of reach, or a rank is missing, is
     /// claimed twice, or has another world size. All ranks that came get the same error.
     pub fn join(self, deadline: Duration) -> Result<Joined> {
-        let Self { launch, place, chosen_device } = self;
+        let Self { launch, location, chosen_device } = self;
         let _span = tracing::info_span!("join", rank = launch.rank().0).entered();
-        let (start, machine) = (std::time::Instant::now(), Machine::this(&launch, chosen_device));
-        let place = place.map_or_else(|| Place::of(&launch), Ok)?;
-        let (venue, board) = Venue::enter(place, &launch, &machine.name, deadline)
-            .map_err(|error| error.during("join", "world"))?;
-        let (rank, world, host) = (launch.rank(), launch.world(), Some(machine.label().to_owned()));
-        let seat = Seat { board, rank, world, host };
-
-        let mut attendee = seat.attendee("join", deadline);
-        (attendee.since, attendee.settle) = (start, SETTLE);
-        let (_, census) = attendee
-            .meet(machine, |_| Ok(()), |cards| census::take(cards, &seat.board))
-            .map_err(|error| venue.locate(error))?;
-        venue.seal();
-        let seat = Seat { board: seat.board.within(&census.name), ..seat };
-        Joined::new(launch, seat, venue, census, deadline)
+        let machine = Machine::this(&launch, chosen_device, nvlink_domain::of_this_machine());
+        rendezvous::join(launch, location, machine, MPI_BOOTSTRAP, deadline).map(Joined)
     }
 }
 

@@ -7,7 +7,9 @@ mod trial;
 pub use report::{AxisCheck, CheckReport, GroupCheck, Timing};
 use trial::{Collective, TrialRunner};
 
-use crate::{Axis, Backend, CommError, OpenMesh, Plan, shown};
+use util::{key, message};
+
+use crate::{Axis, Backend, CommError, Diagnostic, OpenMesh, Plan, shown};
 
 const MAX_SIZES: usize = 16;
 const MAX_BYTES: u64 = 1 << 30;
@@ -48,9 +50,9 @@ impl Check {
         if !(1..=MAX_SIZES).contains(&sizes.len())
             || !sizes.iter().all(|size| (1..=MAX_BYTES).contains(size))
         {
-            return Err(CommError::invalid(format!(
-                "the sizes are {sizes:?} bytes; give 1 to {MAX_SIZES} sizes, each from 1 byte to 1 GiB"
-            )));
+            return Err(Diagnostic::new(format!("the sizes are {sizes:?} bytes"))
+                .with_fix(format!("give 1 to {MAX_SIZES} sizes, each from 1 byte to 1 GiB"))
+                .into());
         }
         sizes.sort_unstable();
         sizes.dedup();
@@ -75,19 +77,22 @@ impl Check {
     /// are no error, but a finding of the report.
     pub fn run<B: Backend>(&self, mesh: &OpenMesh<B>) -> Result<CheckReport, CommError> {
         if self.min_busbw.is_nan() || self.slow_below.is_nan() {
-            return Err(CommError::invalid(
-                "`min_busbw_gb_s` or `slow_below` is NaN, which no group is under; give a number",
-            ));
+            return Err(Diagnostic::new(message!(
+                "{} or {} is NaN, which no group is under",
+                key("min_busbw_gb_s"),
+                key("slow_below")
+            ))
+            .with_fix("give a number")
+            .into());
         }
         let runner = TrialRunner::new(mesh)?;
         // Every rank must send equally many values. No size is 0, so the padding is never one.
         let mut sizes = self.sizes.clone();
         sizes.resize(MAX_SIZES, 0);
         if !runner.is_same_on_all_ranks(&sizes)? {
-            return Err(CommError::invalid(format!(
-                "this rank checks {:?} bytes, and others do not; give every rank the same sizes",
-                self.sizes
-            )));
+            return Err(Diagnostic::new(format!("this rank checks {:?} bytes, and others do not"))
+                .with_fix("give every rank the same sizes")
+                .into());
         }
         let mut axes = Vec::new();
         for axis in checked_axes(mesh.plan()) {

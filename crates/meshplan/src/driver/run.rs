@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use comm::{CommError, CommErrorKind, Joined, OpenOptions, Rendezvous, Threads};
 use launch::{Launch, Launcher};
-use mesh::{Cluster, Finding, Plan, Rank, Severity};
+use mesh::{Cluster, Finding, Plan, Rank};
 use util::{key, message};
 
 use super::{BackendChoice, Outcome, Program, RunInfo, probe};
@@ -101,8 +101,8 @@ impl Driver {
             Ok(output) => output,
             Err(ReportError::Comm(error)) if error.kind() != CommErrorKind::Invalid => {
                 // The lack of a back end matters only if it is what the ranks disagree on.
-                no_backend.take_if(|_| error.disputed() != Some("backend"));
-                failure = Some(finding_of(&error));
+                no_backend.take_if(|_| !is_about_backend(&error));
+                failure = Some(error.finding());
                 None
             }
             Err(bad_input) => return Err(bad_input),
@@ -270,23 +270,7 @@ fn real_hosts(joined: &Joined, cluster: &Cluster) -> Result<Vec<String>, CommErr
     Ok((0..cluster.nodes()).filter_map(name).collect())
 }
 
-fn finding_of(failure: &CommError) -> Finding {
-    let at_a_meeting = matches!(failure.operation(), Some("join" | "agree"));
-    let code = match failure.kind() {
-        CommErrorKind::Timeout if at_a_meeting => "missing-rank",
-        CommErrorKind::Timeout => "timeout",
-        CommErrorKind::Disagreement | CommErrorKind::Mismatch => "ranks-disagree",
-        CommErrorKind::RankFailed => "rank-failed",
-        CommErrorKind::ProofFailed => "wrong-data",
-        CommErrorKind::Store => "store-failed",
-        _ => "backend-failed",
-    };
-    let deadlines = ["`join_deadline`", "`open_deadline`", "`collective_deadline`"];
-    let as_flag = |text: &str| {
-        deadlines.iter().fold(text.to_owned(), |text, option| text.replace(option, "`--timeout`"))
-    };
-    let (cause, fix) = failure.cause_and_fix();
-    let message = as_flag(&cause);
-    let fix = as_flag(fix.unwrap_or("see the output of the ranks named"));
-    Finding::new(Severity::Error, code, message, fix).with_ranks(failure.ranks())
+fn is_about_backend(error: &CommError) -> bool {
+    error.kind() == CommErrorKind::Disagreement
+        && error.diagnostic().settings().iter().any(|setting| setting.key() == "backend")
 }

@@ -65,7 +65,7 @@ impl ReportError {
             #[cfg(feature = "draw")]
             Self::Draw(error) => error.diagnostic(),
             #[cfg(feature = "comm")]
-            Self::Comm(error) => Diagnostic::new(error.to_string()),
+            Self::Comm(error) => error.diagnostic(),
             Self::Invalid(diagnostic) => diagnostic.clone(),
         }
     }
