@@ -28,8 +28,8 @@ pub enum TopoError {
         at: Source,
         /// What was found.
         problem: String,
-        /// What was expected, or what to do, if that is known.
-        fix: Option<String>,
+        /// What was expected instead.
+        expected: String,
     },
     /// The file was read, but does not say which GPUs a node has.
     #[non_exhaustive]
@@ -56,12 +56,8 @@ impl TopoError {
             Self::Unreadable { file, reason } => {
                 Diagnostic::new(format!("cannot read {file}: {reason}"))
             }
-            Self::Malformed { at, problem, fix } => {
-                let diagnostic = Diagnostic::new(format!("{at}: {problem}"));
-                match fix {
-                    Some(fix) => diagnostic.with_fix(fix),
-                    None => diagnostic,
-                }
+            Self::Malformed { at, problem, expected } => {
+                Diagnostic::new(format!("{at}: {problem}")).with_fix(format!("expected {expected}"))
             }
             Self::NoGpus { file } => Diagnostic::new(format!("{file} does not show a node's GPUs"))
                 .with_fix(
@@ -75,8 +71,12 @@ impl TopoError {
         }
     }
 
-    pub(crate) fn malformed(at: Source, problem: impl Into<String>) -> Self {
-        Self::Malformed { at, problem: problem.into(), fix: None }
+    pub(crate) fn malformed(
+        at: Source,
+        problem: impl Into<String>,
+        expected: impl Into<String>,
+    ) -> Self {
+        Self::Malformed { at, problem: problem.into(), expected: expected.into() }
     }
 
     pub(crate) fn setting(name: &str, value: &str, expected: impl Into<String>) -> Self {

@@ -5,7 +5,7 @@ use std::{fmt, fs::File, io::Read, path::Path};
 use crate::{
     Benchmark, Gpu, Part, PartKind, Source, TopoError, Topology,
     read::{self, log::bus_id},
-    run::{Device, Host, Run, Sign},
+    run::{Device, Host, LogEvent, LoggedRun},
     topology::{Basis, Uplink},
 };
 
@@ -60,7 +60,7 @@ impl fmt::Display for FileKind {
 pub struct Evidence {
     pub(crate) files: Vec<(Source, Vec<FileKind>)>,
     pub(crate) topologies: Vec<Topology>,
-    pub(crate) run: Run,
+    pub(crate) run: LoggedRun,
     pub(crate) benchmarks: Vec<Benchmark>,
 }
 
@@ -99,7 +99,7 @@ impl Evidence {
         &self.benchmarks
     }
 
-    /// The most telling topology: XML before a log's tree, that before a matrix, and a vendor's
+    /// The most detailed topology: XML before a log's tree, that before a matrix, and a vendor's
     /// partial file last. Of two of a kind, the first. A log's tree wins if it has more GPUs.
     pub fn topology(&self) -> Option<Topology> {
         let all = self.topologies.iter().chain(&self.run.tree);
@@ -125,20 +125,23 @@ impl Evidence {
         for nic in &mut node.nics {
             let name = run.nic_names.as_ref().and_then(|names| names.value.get(&nic.dev));
             nic.name = name.cloned().unwrap_or_default();
-            let usual = nic.port > 0 && run.sign(Sign::ViaSockets).is_none();
+            let usual = nic.port > 0 && run.event(LogEvent::ViaSockets).is_none();
             nic.gpudirect = run.nic_gpudirect.get(&nic.dev).map_or(usual, |seen| seen.value);
         }
-        if run.sign(Sign::UnreadableLink).is_some() {
+        if run.event(LogEvent::UnreadableLink).is_some() {
             let guessed = Uplink::Rated(Uplink::UNKNOWN.gb_s());
             let is_guessed =
                 |part: &&mut Part| part.kind == PartKind::Card && part.uplink == guessed;
-            node.parts.iter_mut().filter(is_guessed).for_each(|part| part.uplink = Uplink::UNKNOWN);
+            for part in node.parts.iter_mut().filter(is_guessed) {
+                part.uplink = Uplink::UNKNOWN;
+            }
         }
+        // The rank and the number of each GPU, from a host whose log has all their bus ids.
         let placed = |host: &Host| -> Option<Vec<(u32, Gpu)>> {
             let place = |gpu: &Gpu| {
-                let is_it =
+                let has_bus_id =
                     |(_, device): &(_, &Device)| bus_id(device.bus) == node.parts[gpu.part].id;
-                let (&rank, device) = host.ranks.iter().find(is_it)?;
+                let (&rank, device) = host.ranks.iter().find(has_bus_id)?;
                 Some((rank, Gpu { dev: device.dev.unwrap_or(gpu.dev), ..gpu.clone() }))
             };
             node.gpus.iter().map(place).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     Gpu, NcclVersion, Part, PartKind, PathType, Topology,
-    topology::{Maker, Peer, UNLIMITED, nvlink_gb_s},
+    topology::{CpuVendor, Peer, UNLIMITED, nvlink_gb_s},
 };
 
 /// The kinds of link in a node.
@@ -27,7 +27,7 @@ pub enum LinkKind {
     GpuToCpu,
 }
 
-/// A link. Each of its two directions is a [`Lane`] with the whole capacity.
+/// A link. Each of its two directions is an [`Edge`] with the whole capacity.
 #[derive(Clone, Debug)]
 pub(crate) struct Link {
     pub kind: LinkKind,
@@ -38,29 +38,43 @@ pub(crate) struct Link {
     pub other: Option<usize>,
 }
 
-/// One direction of a link: twice its position, plus 1 towards its lower end.
-pub(crate) type Lane = usize;
+/// One direction of a link, as an index into tables of loads and capacities.
+pub(crate) type Edge = usize;
+
+/// The direction of the link at this position that leads away from its lower end.
+pub(crate) fn upward(link: usize) -> Edge {
+    2 * link
+}
+
+/// The other direction of the same link.
+pub(crate) fn reverse(edge: Edge) -> Edge {
+    edge ^ 1
+}
+
+fn link_of(edge: Edge) -> usize {
+    edge / 2
+}
 
 /// The way from one part to another.
 #[derive(Clone, Debug)]
 pub(crate) struct Route {
     pub kind: PathType,
     pub gb_s: f64,
-    pub lanes: Vec<Lane>,
+    pub edges: Vec<Edge>,
 }
 
 impl Route {
     pub fn local() -> Self {
-        Self { kind: PathType::Loc, gb_s: UNLIMITED, lanes: Vec::new() }
+        Self { kind: PathType::Loc, gb_s: UNLIMITED, edges: Vec::new() }
     }
 
     pub fn then(mut self, next: &Self) -> Self {
-        self.lanes.extend(&next.lanes);
-        Self { kind: self.kind.max(next.kind), gb_s: self.gb_s.min(next.gb_s), lanes: self.lanes }
+        self.edges.extend(&next.edges);
+        Self { kind: self.kind.max(next.kind), gb_s: self.gb_s.min(next.gb_s), edges: self.edges }
     }
 
     pub fn reversed(&self) -> Self {
-        Self { lanes: self.lanes.iter().rev().map(|lane| lane ^ 1).collect(), ..*self }
+        Self { edges: self.edges.iter().rev().map(|&edge| reverse(edge)).collect(), ..*self }
     }
 
     pub fn of_kind(self, kind: PathType) -> Self {
@@ -80,12 +94,12 @@ pub(crate) struct Fabric<'a> {
     /// The link of each NIC to the network.
     wires: Vec<usize>,
     /// The links that are not the tree's, by their kind and two ends.
-    by_ends: BTreeMap<(LinkKind, usize, Option<usize>), Lane>,
+    by_ends: BTreeMap<(LinkKind, usize, Option<usize>), Edge>,
 }
 
 impl<'a> Fabric<'a> {
     pub fn new(node: &'a Topology, nccl: NcclVersion) -> Self {
-        let merged = merge(node, nccl);
+        let merged = merged_parts(node, nccl);
         let uplinks = vec![None; node.parts.len()];
         let mut fabric = Self {
             node,
@@ -98,15 +112,19 @@ impl<'a> Fabric<'a> {
         };
         fabric.add_pci();
         fabric.add_wires();
-        node.gpus.iter().for_each(|gpu| fabric.add_nvlinks(gpu));
+        for gpu in &node.gpus {
+            fabric.add_nvlinks(gpu);
+        }
         fabric
     }
 
     fn add(&mut self, kind: LinkKind, gb_s: f64, part: usize, other: Option<usize>) -> usize {
         if matches!(kind, LinkKind::Socket | LinkKind::Nvlink | LinkKind::GpuToCpu) {
-            let lane = 2 * self.links.len();
-            self.by_ends.insert((kind, part, other), lane);
-            self.by_ends.extend(other.map(|other| ((kind, other, Some(part)), lane + 1)));
+            let edge = upward(self.links.len());
+            self.by_ends.insert((kind, part, other), edge);
+            if let Some(other) = other {
+                self.by_ends.insert((kind, other, Some(part)), reverse(edge));
+            }
         }
         self.links.push(Link { kind, gb_s, part, other });
         self.links.len() - 1
@@ -175,86 +193,88 @@ impl<'a> Fabric<'a> {
         }
     }
 
-    /// The lane of a link of this kind from one end to the other.
-    fn lane(&self, kind: LinkKind, from: usize, to: Option<usize>) -> Option<Lane> {
+    /// The edge of a link of this kind from one end to the other.
+    fn edge(&self, kind: LinkKind, from: usize, to: Option<usize>) -> Option<Edge> {
         self.by_ends.get(&(kind, from, to)).copied()
     }
 
-    fn route(&self, kind: PathType, lanes: Vec<Lane>) -> Route {
-        let gb_s = lanes.iter().map(|lane| self.links[lane / 2].gb_s).fold(UNLIMITED, f64::min);
-        Route { kind, gb_s, lanes }
+    fn route(&self, kind: PathType, edges: Vec<Edge>) -> Route {
+        let gb_s =
+            edges.iter().map(|&edge| self.links[link_of(edge)].gb_s).fold(UNLIMITED, f64::min);
+        Route { kind, gb_s, edges }
     }
 
-    /// Over the NVLinks that join two GPUs with nothing between.
+    /// The route over the NVLinks that join two GPUs with no switch between.
     pub fn direct(&self, from: usize, to: usize) -> Option<Route> {
-        Some(self.route(PathType::Nvl, vec![self.lane(LinkKind::Nvlink, from, Some(to))?]))
+        Some(self.route(PathType::Nvl, vec![self.edge(LinkKind::Nvlink, from, Some(to))?]))
     }
 
-    /// Over NVLink, direct or switched.
+    /// The route over NVLink, direct or switched.
     pub fn nvlink(&self, from: usize, to: usize) -> Option<Route> {
         let switched = || {
-            let [up, down] = [from, to].map(|gpu| self.lane(LinkKind::Nvlink, gpu, None));
-            Some(self.route(PathType::Nvl, vec![up?, down? ^ 1]))
+            let [up, down] = [from, to].map(|gpu| self.edge(LinkKind::Nvlink, gpu, None));
+            Some(self.route(PathType::Nvl, vec![up?, reverse(down?)]))
         };
         self.direct(from, to).or_else(switched)
     }
 
-    /// From a part out of the node by a NIC.
+    /// The route from a part out of the node by a NIC.
     pub fn exit(&self, from: usize, nic: usize) -> Route {
-        let wire = self.route(PathType::Loc, vec![2 * self.wires[nic]]);
+        let wire = self.route(PathType::Loc, vec![upward(self.wires[nic])]);
         self.tree(from, self.node.nics[nic].part).then(&wire)
     }
 
-    /// Through the PCI tree and the CPUs.
+    /// The route through the PCI tree and the CPUs.
     pub fn tree(&self, from: usize, to: usize) -> Route {
-        let [mut up, mut down] = [from, to].map(|end| self.climb(end));
+        let [mut up, mut down] = [from, to].map(|end| self.path_to_cpu(end));
         let shared = up.iter().rev().zip(down.iter().rev()).take_while(|(a, b)| a == b).count();
+        // With more in common than the CPU, the two meet at a PCI switch.
         if shared > 1 {
             up.truncate(up.len() - shared);
             down.truncate(down.len() - shared);
             let kind = if up.len() + down.len() > 2 { PathType::Pxb } else { PathType::Pix };
-            return self.ascent(&up, kind).then(&self.ascent(&down, kind).reversed());
+            return self.uplink_route(&up, kind).then(&self.uplink_route(&down, kind).reversed());
         }
         let cpus = [&up, &down].map(|chain| chain[chain.len() - 1]);
-        let across = match self.lane(LinkKind::Socket, cpus[0], Some(cpus[1])) {
-            Some(lane) => self.route(PathType::Sys, vec![lane]),
+        let across = match self.edge(LinkKind::Socket, cpus[0], Some(cpus[1])) {
+            Some(edge) => self.route(PathType::Sys, vec![edge]),
             None => Route::local(),
         };
         self.up_to_cpu(&up).then(&across).then(&self.up_to_cpu(&down).reversed())
     }
 
-    fn climb(&self, part: usize) -> Vec<usize> {
+    fn path_to_cpu(&self, part: usize) -> Vec<usize> {
         let parent = |&part: &usize| self.node.parts[part].parent.map(|up| self.merged[up]);
         std::iter::successors(Some(self.merged[part]), parent).collect()
     }
 
-    fn ascent(&self, parts: &[usize], kind: PathType) -> Route {
-        self.route(kind, parts.iter().filter_map(|&part| Some(2 * self.uplinks[part]?)).collect())
+    fn uplink_route(&self, parts: &[usize], kind: PathType) -> Route {
+        self.route(kind, parts.iter().filter_map(|&part| self.uplinks[part].map(upward)).collect())
     }
 
     fn up_to_cpu(&self, chain: &[usize]) -> Route {
         let &[first, .., cpu] = chain else { return Route::local() };
-        match self.lane(LinkKind::GpuToCpu, first, Some(cpu)) {
-            Some(lane) if self.nccl.since(26) && self.maker(cpu) != Maker::Power => {
-                self.route(PathType::C2c, vec![lane])
+        match self.edge(LinkKind::GpuToCpu, first, Some(cpu)) {
+            Some(edge) if self.nccl.since(26) && self.cpu_vendor(cpu) != CpuVendor::Power => {
+                self.route(PathType::C2c, vec![edge])
             }
-            Some(lane) => self.route(PathType::Nvl, vec![lane]),
-            None => self.ascent(chain, PathType::Phb),
+            Some(edge) => self.route(PathType::Nvl, vec![edge]),
+            None => self.uplink_route(chain, PathType::Phb),
         }
     }
 
-    pub fn maker(&self, part: usize) -> Maker {
-        self.node.parts[self.node.cpu_of(part)].cpu.maker
+    pub fn cpu_vendor(&self, part: usize) -> CpuVendor {
+        self.node.parts[self.node.cpu_of(part)].cpu.vendor
     }
 
-    pub fn is_pci(&self, lane: Lane) -> bool {
+    pub fn is_pci(&self, edge: Edge) -> bool {
         use LinkKind::{CardPci, GpuPci, SwitchUplink};
-        matches!(self.links[lane / 2].kind, SwitchUplink | CardPci | GpuPci)
+        matches!(self.links[link_of(edge)].kind, SwitchUplink | CardPci | GpuPci)
     }
 }
 
-/// For each part, the one that stands for it in NCCL's eyes.
-fn merge(node: &Topology, nccl: NcclVersion) -> Vec<usize> {
+/// For each part, the one that NCCL merges it into, which is usually itself.
+fn merged_parts(node: &Topology, nccl: NcclVersion) -> Vec<usize> {
     let mut merged: Vec<usize> = (0..node.parts.len()).collect();
     let mut cards = std::collections::HashMap::new();
     for (at, part) in node.parts.iter().enumerate() {

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{
     Gpu, Settings, TopoError, Topology,
     fabric::{Fabric, Route},
-    topology::{Basis, Maker, components, members},
+    topology::{Basis, CpuVendor, components, members},
 };
 
 /// NCCL's kinds of path, best first. They print as NCCL spells them.
@@ -104,8 +104,8 @@ impl Topology {
         }
         let fabric = Fabric::new(&node, settings.version());
         let routes = Routes::new(&fabric, node.gpus.iter().collect(), settings);
-        let paths = |rows: &[Vec<Leg>]| {
-            let path = |Leg { route, direct }: &Leg| DevicePath {
+        let paths = |rows: &[Vec<Connection>]| {
+            let path = |Connection { route, direct }: &Connection| DevicePath {
                 kind: route.kind,
                 gb_s: Some(route.gb_s),
                 direct: Some(*direct),
@@ -143,7 +143,7 @@ fn stated(node: &Topology) -> Paths {
 
 /// A route, and whether it bypasses host memory.
 #[derive(Clone)]
-pub(crate) struct Leg {
+pub(crate) struct Connection {
     pub route: Route,
     pub direct: bool,
 }
@@ -153,16 +153,23 @@ pub(crate) struct Routes<'a> {
     pub fabric: &'a Fabric<'a>,
     pub settings: &'a Settings,
     pub gpus: Vec<&'a Gpu>,
-    pub between: Vec<Vec<Leg>>,
+    /// By sending GPU, then receiving GPU.
+    pub between: Vec<Vec<Connection>>,
     /// By GPU, then NIC.
-    pub sending: Vec<Vec<Leg>>,
-    pub receiving: Vec<Vec<Leg>>,
+    pub sending: Vec<Vec<Connection>>,
+    pub receiving: Vec<Vec<Connection>>,
 }
 
 impl<'a> Routes<'a> {
     pub fn new(fabric: &'a Fabric<'a>, gpus: Vec<&'a Gpu>, settings: &'a Settings) -> Self {
-        let (between, sending, receiving) = Default::default();
-        let mut routes = Self { fabric, settings, gpus, between, sending, receiving };
+        let mut routes = Self {
+            fabric,
+            settings,
+            gpus,
+            between: Vec::new(),
+            sending: Vec::new(),
+            receiving: Vec::new(),
+        };
         let all = 0..routes.gpus.len();
         let shortest: Vec<_> = routes.gpus.iter().map(|gpu| routes.shortest_exits(gpu)).collect();
         routes.between =
@@ -171,8 +178,9 @@ impl<'a> Routes<'a> {
         let nics = 0..fabric.node.nics.len();
         let relays: Vec<_> = nics.clone().map(|nic| routes.relay(nic, &shortest)).collect();
         for gpu in all {
-            let legs = nics.clone().map(|nic| routes.gpu_and_nic(gpu, nic, relays[nic], &shortest));
-            let (sending, receiving) = legs.unzip();
+            let connections =
+                nics.clone().map(|nic| routes.gpu_and_nic(gpu, nic, relays[nic], &shortest));
+            let (sending, receiving) = connections.unzip();
             routes.sending.push(sending);
             routes.receiving.push(receiving);
         }
@@ -199,24 +207,29 @@ impl<'a> Routes<'a> {
         routes
     }
 
-    fn gpu_to_gpu(&self, a: usize, b: usize) -> Leg {
+    fn gpu_to_gpu(&self, a: usize, b: usize) -> Connection {
         if a == b {
-            return Leg { route: Route::local(), direct: true };
+            return Connection { route: Route::local(), direct: true };
         }
-        let (fabric, from, to) = (self.fabric, self.gpus[a].part, self.gpus[b].part);
-        let bridged = || widest(self.neighbours(from, |via| fabric.direct(via, to)));
+        let fabric = self.fabric;
+        let from = self.gpus[a].part;
+        let to = self.gpus[b].part;
+        let bridged = || widest(self.via_neighbours(from, |via| fabric.direct(via, to)));
         let route = (fabric.nvlink(from, to))
             .or_else(|| bridged().map(|route| route.of_kind(Nvb)))
             .unwrap_or_else(|| fabric.tree(from, to));
         if route.kind <= self.p2p_level() && fabric.node.driver_allows_p2p(self.settings) {
-            return Leg { route, direct: true };
+            return Connection { route, direct: true };
         }
         let cpu = fabric.node.cpu_of(to);
-        Leg { route: self.way_to_cpu(from, cpu).then(&fabric.tree(cpu, to)), direct: false }
+        Connection {
+            route: self.route_to_cpu(from, cpu).then(&fabric.tree(cpu, to)),
+            direct: false,
+        }
     }
 
     /// The routes that take one NVLink to another GPU and go `onward` from there.
-    fn neighbours(
+    fn via_neighbours(
         &self,
         from: usize,
         onward: impl Fn(usize) -> Option<Route>,
@@ -227,21 +240,22 @@ impl<'a> Routes<'a> {
         })
     }
 
-    fn way_to_cpu(&self, gpu: usize, cpu: usize) -> Route {
+    fn route_to_cpu(&self, gpu: usize, cpu: usize) -> Route {
         let fabric = self.fabric;
-        let plain = fabric.tree(gpu, cpu);
+        let by_pci = fabric.tree(gpu, cpu);
         if !fabric.nccl.since(30) || fabric.node.cpu_of(gpu) == cpu {
-            return plain;
+            return by_pci;
         }
-        let on_that_cpu = |via| Some(fabric.tree(via, cpu)).filter(|route| route.lanes.len() == 1);
-        widest(self.neighbours(gpu, on_that_cpu)).unwrap_or(plain)
+        let on_that_cpu = |via| Some(fabric.tree(via, cpu)).filter(|route| route.edges.len() == 1);
+        widest(self.via_neighbours(gpu, on_that_cpu)).unwrap_or(by_pci)
     }
 
+    /// The worst path type over which NCCL uses P2P.
     fn p2p_level(&self) -> PathType {
         if self.settings.is_on("NCCL_P2P_DISABLE") {
             return Loc;
         }
-        let amd = self.fabric.maker(self.gpus[0].part) == Maker::Amd;
+        let amd = self.fabric.cpu_vendor(self.gpus[0].part) == CpuVendor::Amd;
         let any = amd && (self.gpus.len() <= 2 || !self.fabric.nccl.since(23));
         self.settings.level("NCCL_P2P_LEVEL").unwrap_or(if any { Sys } else { Pxb })
     }
@@ -257,15 +271,15 @@ impl<'a> Routes<'a> {
         };
         let close: Vec<f64> = shortest.iter().map(close).collect();
         for (row, a) in self.between.iter_mut().zip(&close) {
-            for (leg, b) in row.iter_mut().zip(&close) {
-                if a.min(*b) > leg.route.gb_s {
-                    leg.route.kind = if self.fabric.nccl.since(21) { Net } else { Dis };
+            for (connection, b) in row.iter_mut().zip(&close) {
+                if a.min(*b) > connection.route.gb_s {
+                    connection.route.kind = if self.fabric.nccl.since(21) { Net } else { Dis };
                 }
             }
         }
     }
 
-    /// The GPU that may send to a NIC on behalf of others.
+    /// The GPU that may send to a NIC on behalf of others, which NCCL calls PXN.
     fn relay(&self, nic: usize, shortest: &[Vec<Route>]) -> Option<usize> {
         let nccl = self.fabric.nccl;
         let gpu = best(shortest.iter().map(|routes| &routes[nic]))?;
@@ -285,20 +299,20 @@ impl<'a> Routes<'a> {
     /// Before Ampere, a NIC that reads a GPU competes with the PCI traffic between GPUs.
     fn nic_may_read(&self, gpu: usize) -> bool {
         let by_default = || {
-            let has_peer = self.between[gpu].iter().any(|leg| leg.route.kind == Nvl);
+            let has_peer = self.between[gpu].iter().any(|connection| connection.route.kind == Nvl);
             self.gpus[gpu].sm_or_usual() >= 80 || self.gpus.len() == 1 || has_peer
         };
         self.settings.number("NCCL_NET_GDR_READ").map_or_else(by_default, |read| read == 1)
     }
 
-    /// The sending leg and the receiving one.
+    /// The sending connection and the receiving one.
     fn gpu_and_nic(
         &self,
         gpu: usize,
         nic: usize,
         relay: Option<usize>,
         shortest: &[Vec<Route>],
-    ) -> (Leg, Leg) {
+    ) -> (Connection, Connection) {
         let own = &shortest[gpu][nic];
         let helps = |&relay: &usize| {
             self.between[gpu][relay].route.kind == Nvl
@@ -309,18 +323,20 @@ impl<'a> Routes<'a> {
         let own = if direct || own.kind >= P2c {
             own.clone()
         } else {
-            let (fabric, part) = (self.fabric, self.gpus[gpu].part);
+            // Without GPUDirect RDMA, data goes through the memory of the GPU's own CPU.
+            let fabric = self.fabric;
+            let part = self.gpus[gpu].part;
             let cpu = fabric.node.cpu_of(part);
             fabric.tree(part, cpu).then(&fabric.exit(cpu, nic))
         };
-        let receiving = Leg { route: own.reversed(), direct };
+        let receiving = Connection { route: own.reversed(), direct };
         let route = match relay.filter(|_| direct) {
             Some(relay) => {
                 self.between[gpu][relay].route.clone().then(&shortest[relay][nic]).of_kind(Pxn)
             }
             None => own,
         };
-        (Leg { route, direct: direct && self.nic_may_read(gpu) }, receiving)
+        (Connection { route, direct: direct && self.nic_may_read(gpu) }, receiving)
     }
 }
 

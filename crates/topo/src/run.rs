@@ -17,7 +17,7 @@ const NCCL: &str = "NCCL";
 pub(crate) const NETWORK: &str = "the network";
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Run {
+pub(crate) struct LoggedRun {
     /// The variables that the logs show set.
     pub settings: Settings,
     /// The values that each piece of software and each variable has on the hosts.
@@ -29,8 +29,10 @@ pub(crate) struct Run {
     pub hosts_listed: u32,
     /// The most nodes that a communicator reports.
     pub nodes: Option<Seen<u32>>,
-    /// The rings of the largest communicator within a node, and of that across nodes.
-    pub rings: [Option<Recorded>; 2],
+    /// The rings of the largest communicator within a node.
+    pub intra_node_rings: Option<RecordedRings>,
+    /// The rings of the largest communicator across nodes.
+    pub inter_node_rings: Option<RecordedRings>,
     /// The tree that was printed for the most GPUs.
     pub tree: Option<Topology>,
     pub nic_names: Option<Seen<BTreeMap<u32, String>>>,
@@ -38,16 +40,18 @@ pub(crate) struct Run {
     pub nic_gpudirect: BTreeMap<u32, Seen<bool>>,
     pub nics_connected: BTreeSet<u32>,
     /// The first line of each kind.
-    pub signs: BTreeMap<Sign, Source>,
+    pub events: BTreeMap<LogEvent, Source>,
     pub warnings: Vec<Seen<String>>,
+    /// The hosts that printed any warning.
+    pub warning_hosts: BTreeSet<String>,
     pub wrong_results: Option<Seen<String>>,
     /// A rank, and the place that NVLS gave it instead of its own.
     pub misplaced_head: Option<Seen<(u32, u32)>>,
 }
 
-/// Lines that matter by being there.
+/// Kinds of log line of which only the presence matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Sign {
+pub(crate) enum LogEvent {
     NoIbDevice,
     ViaSockets,
     ViaSharedMemory,
@@ -60,7 +64,7 @@ pub(crate) enum Sign {
     NvlsAllGather,
 }
 
-/// One of the values that something has.
+/// One of the values that a variable or a software version has among the hosts.
 #[derive(Clone, Debug)]
 pub(crate) struct Variant {
     pub value: String,
@@ -74,7 +78,8 @@ pub(crate) struct Host {
     pub name: String,
     /// Its first network connection with GPUDirect RDMA, and its first without.
     pub direct: Option<Source>,
-    pub staged: Option<Source>,
+    pub via_host: Option<Source>,
+    pub uses_sockets: bool,
     /// The size of its largest communicator, and that one's ranks here.
     pub world: u32,
     pub local_ranks: Option<u32>,
@@ -91,10 +96,11 @@ pub(crate) struct Device {
 
 /// Rings that NCCL wrote down.
 #[derive(Clone, Debug)]
-pub(crate) struct Recorded {
+pub(crate) struct RecordedRings {
     pub channels: u32,
     /// The GB/s of a channel within a node, and between nodes.
-    speeds: [f64; 2],
+    intra_speed: f64,
+    inter_speed: f64,
     pub nics: BTreeSet<u32>,
     /// Also those that trees and NVLS use.
     pub nics_named: BTreeSet<u32>,
@@ -103,27 +109,44 @@ pub(crate) struct Recorded {
     pub at: Source,
 }
 
-impl Recorded {
-    pub fn new(channels: u32, speeds: [f64; 2], at: Source) -> Self {
-        Self { channels, speeds, nics: BTreeSet::new(), nics_named: BTreeSet::new(), gpus: 0, at }
+impl RecordedRings {
+    pub fn new(channels: u32, intra_speed: f64, inter_speed: f64, at: Source) -> Self {
+        Self {
+            channels,
+            intra_speed,
+            inter_speed,
+            nics: BTreeSet::new(),
+            nics_named: BTreeSet::new(),
+            gpus: 0,
+            at,
+        }
     }
 
     pub fn gb_s(&self) -> f64 {
-        let [within, between] = self.speeds;
-        let speed = if self.nics.is_empty() { within } else { within.min(between) };
+        let speed = if self.nics.is_empty() {
+            self.intra_speed
+        } else {
+            self.intra_speed.min(self.inter_speed)
+        };
         (f64::from(self.channels) * speed * 1000.0).round() / 1000.0
     }
 
     pub fn rings(&self) -> Rings {
-        let (nics, observed) = (self.nics.iter().copied().collect(), Some(self.at.clone()));
+        let nics = self.nics.iter().copied().collect();
+        let observed = Some(self.at.clone());
         Rings { channels: self.channels, gb_s: self.gb_s(), nics, limit: None, observed }
     }
 }
 
-impl Run {
+impl LoggedRun {
     /// Keeps the rings that visit the most GPUs, and of those the slowest, since they set the pace.
-    pub fn add_rings(&mut self, rings: Recorded) {
-        match &mut self.rings[usize::from(!rings.nics.is_empty())] {
+    pub fn add_rings(&mut self, rings: RecordedRings) {
+        let slot = if rings.nics.is_empty() {
+            &mut self.intra_node_rings
+        } else {
+            &mut self.inter_node_rings
+        };
+        match slot {
             Some(kept) if (kept.gpus, rings.gb_s()) >= (rings.gpus, kept.gb_s()) => {
                 kept.nics_named.extend(rings.nics_named);
             }
@@ -131,10 +154,16 @@ impl Run {
         }
     }
 
-    pub fn sign(&self, sign: Sign) -> Option<&Source> {
-        self.signs.get(&sign)
+    /// The rings within a node and then those across nodes, as far as they were recorded.
+    pub fn rings(&self) -> impl Iterator<Item = &RecordedRings> {
+        self.intra_node_rings.iter().chain(&self.inter_node_rings)
     }
 
+    pub fn event(&self, event: LogEvent) -> Option<&Source> {
+        self.events.get(&event)
+    }
+
+    /// The host with this name, which is added if it is new and there is room.
     pub fn host(&mut self, name: &str) -> Option<&mut Host> {
         let known = self.host_index.get(name).copied();
         if known.is_none() && self.hosts.len() < MAX_HOSTS {
@@ -160,7 +189,7 @@ impl Run {
         }
     }
 
-    /// Says whether the value is new.
+    /// Records that `name` has `value` on some host, and returns whether that value is new.
     pub fn note_variant<'a>(
         &mut self,
         name: &str,
@@ -193,10 +222,12 @@ impl Run {
 }
 
 impl Host {
-    /// Whether `world` is the size of the largest communicator so far. A larger one starts afresh.
+    /// Whether to record a rank of a communicator of size `world`. Only the largest communicator's are
+    /// kept, so a larger one than before replaces them.
     pub fn joins(&mut self, world: u32) -> bool {
         if world > self.world {
-            (self.world, self.local_ranks) = (world, None);
+            self.world = world;
+            self.local_ranks = None;
             self.ranks.clear();
         }
         world == self.world && self.ranks.len() < MAX_GPUS

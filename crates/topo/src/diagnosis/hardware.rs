@@ -5,35 +5,36 @@ use mesh::{
     Severity::{Note, Warning},
 };
 use util::text::{commas, counted, figure, numbered, some_of};
+use util::{key, message, setting};
 
-use super::{Case, Findings, finding, warning_if};
+use super::{Context, Findings, finding, warning_if};
 use crate::{
-    FileKind, Gpu, PartKind, Topology,
-    run::Sign,
+    FileKind, Gpu, PartKind, PathType, Source, Topology,
+    run::LogEvent,
     topology::{Basis, Peer},
 };
 
-pub(super) fn findings(case: &Case) -> Findings {
+pub(super) fn findings(context: &Context) -> Findings {
     vec![
-        no_ring(case),
-        no_p2p(case),
-        nvlinks(case),
-        partial_topology(case),
-        no_gpus(case),
-        nodes_differ(case),
-        unmatched_rings(case),
-        other_hosts(case),
+        no_ring(context),
+        no_p2p(context),
+        nvlinks(context),
+        partial_topology(context),
+        no_gpus(context),
+        nodes_differ(context),
+        unmatched_rings(context),
+        other_hosts(context),
     ]
 }
 
-fn no_ring(case: &Case) -> Option<Finding> {
-    let rings = case.diagnosis.rings().filter(|rings| rings.is_fallback());
-    let logged = case.run().sign(Sign::NoRing);
-    let predicted = rings.as_ref().and(case.node()).map(Topology::source);
+fn no_ring(context: &Context) -> Option<Finding> {
+    let rings = context.diagnosis.rings().filter(|rings| rings.is_fallback());
+    let logged = context.run().event(LogEvent::NoRing);
+    let predicted = rings.as_ref().and(context.node()).map(Topology::source);
     let at = logged.or(rings.and_then(|rings| rings.observed())).or(predicted)?;
-    let message = "no ring fits the links, so NCCL falls back to one in rank order and rates it at 0.1 GB/s; \
-                   it runs, but NCCL's choice of algorithms is then blind";
-    let fix = match p2p_setting(case) {
+    let message = "no ring fits the links, so NCCL falls back to one in rank order, rated at 0.1 GB/s; \
+                   the job runs, but NCCL may choose slow algorithms";
+    let fix = match p2p_setting(context) {
         Some((setting, _)) => format!("unset {setting}"),
         None => "check that NVLink and P2P work, and that NCCL_TOPO_FILE matches this machine"
             .to_owned(),
@@ -41,30 +42,32 @@ fn no_ring(case: &Case) -> Option<Finding> {
     Some(finding(Warning, "no-ring", message, [at], fix))
 }
 
-/// The variable that narrows P2P.
-fn p2p_setting<'a>(case: &'a Case) -> Option<(String, &'a crate::Source)> {
-    let settings = case.settings();
-    let narrowed =
-        settings.level("NCCL_P2P_LEVEL").is_some_and(|level| level < crate::PathType::Nvl);
-    let name = settings.is_on("NCCL_P2P_DISABLE").then_some("NCCL_P2P_DISABLE");
-    case.setting(name.or(narrowed.then_some("NCCL_P2P_LEVEL"))?)
+/// The variable that restricts P2P, as `NAME=value`, and where it was found.
+fn p2p_setting<'a>(context: &'a Context) -> Option<(String, &'a Source)> {
+    let settings = context.settings();
+    if settings.is_on("NCCL_P2P_DISABLE") {
+        context.setting("NCCL_P2P_DISABLE")
+    } else if settings.level("NCCL_P2P_LEVEL").is_some_and(|level| level < PathType::Nvl) {
+        context.setting("NCCL_P2P_LEVEL")
+    } else {
+        None
+    }
 }
 
-fn no_p2p(case: &Case) -> Option<Finding> {
+fn no_p2p(context: &Context) -> Option<Finding> {
+    const NO_P2P: &str = "GPUs of a node exchange data through host memory, not by P2P";
     const CHECK: &str = "check `nvidia-smi topo -p2p r`, the driver and the fabric manager, that each rank \
                          can see its peers' GPUs, and that ACS is off on the PCI switches";
-    let (run, node) = (case.run(), case.rated_node());
-    if case.node().is_some_and(|node| node.gpus.len() == 1) {
+    let run = context.run();
+    if context.node().is_some_and(|node| node.gpus.len() == 1) {
         return None;
     }
     let found = |severity, reason: &str, at, fix: &str| {
-        let message =
-            format!("GPUs of a node exchange data through host memory, not by P2P{reason}");
-        Some(finding(severity, "no-p2p", message, [at], fix))
+        Some(finding(severity, "no-p2p", format!("{NO_P2P}{reason}"), [at], fix))
     };
-    if let Some((setting, at)) = p2p_setting(case) {
+    if let Some((setting, at)) = p2p_setting(context) {
         let has_nvlink =
-            case.node().is_none_or(|node| node.gpus.iter().any(|gpu| gpu.nvlinks() > 0));
+            context.node().is_none_or(|node| node.gpus.iter().any(|gpu| gpu.nvlinks() > 0));
         return found(
             warning_if(has_nvlink),
             &format!(", because of {setting}"),
@@ -72,22 +75,22 @@ fn no_p2p(case: &Case) -> Option<Finding> {
             "unset it, unless it works around a hang",
         );
     }
-    if let Some(node) = node.filter(|node| !node.driver_allows_p2p(case.settings())) {
-        return match case.settings().driver_p2p {
-            None => found(
-                Note,
-                ": they look like GeForce cards, whose driver refuses it",
-                &node.gpus[0].at,
-                "none; if it is allowed here, give `--driver-p2p yes`",
-            ),
-            Some(_) => found(Warning, ": the driver refuses it", &node.gpus[0].at, CHECK),
-        };
+    if let Some(node) =
+        context.rated_node().filter(|node| !node.driver_allows_p2p(context.settings()))
+    {
+        let at = &node.gpus[0].at;
+        if context.settings().driver_p2p.is_some() {
+            return found(Warning, ": the driver refuses it", at, CHECK);
+        }
+        let message = format!("{NO_P2P}: they look like GeForce cards, whose driver refuses it");
+        let hint = message!("if it is allowed here, give {}", setting("driver_p2p", true));
+        return Some(finding(Note, "no-p2p", message, [at], hint).needing_no_fix());
     }
-    if let Some(at) = run.sign(Sign::P2pRefused) {
+    if let Some(at) = run.event(LogEvent::P2pRefused) {
         return found(Warning, ": the driver refuses it between connected GPUs", at, CHECK);
     }
-    let at = run.sign(Sign::ViaSharedMemory)?;
-    if case.node().is_some_and(|node| node.gpus.len() > 1 && node.islands().len() == 1) {
+    let at = run.event(LogEvent::ViaSharedMemory)?;
+    if context.node().is_some_and(|node| node.gpus.len() > 1 && node.islands().len() == 1) {
         return found(Warning, ", although NVLink joins them", at, CHECK);
     }
     found(
@@ -103,34 +106,42 @@ fn should_have_nvlink(node: &Topology, gpu: &Gpu) -> bool {
     // V100, A100, A800, H100, H800, H200, H20 and B200 on SXM boards.
     const SXM: [u16; 10] =
         [0x1db1, 0x1db5, 0x20b0, 0x20b2, 0x20f3, 0x2330, 0x2324, 0x2335, 0x2329, 0x2901];
-    match node.parts[gpu.part].ids[1] {
+    let [_, device_id, ..] = node.parts[gpu.part].ids;
+    match device_id {
         0 => node.gpus.len() >= 4 && matches!(gpu.sm, Some(70 | 80 | 90 | 100..110)),
         device => SXM.contains(&device),
     }
 }
 
-fn nvlinks(case: &Case) -> Option<Finding> {
-    const CHECK: &str = "check `nvidia-smi nvlink -s`, that nvidia-fabricmanager runs, and the kernel log for Xid errors";
-    let node = case.node().filter(|node| node.gpus.len() > 1)?;
-    let (gpus, islands) = (&node.gpus, node.islands());
+fn nvlinks(context: &Context) -> Option<Finding> {
+    const CHECK: &str = "check `nvidia-smi nvlink -s`, that nvidia-fabricmanager runs, and the \
+                         kernel log for Xid errors";
+    let node = context.node().filter(|node| node.gpus.len() > 1)?;
+    let gpus = &node.gpus;
+    let islands = node.islands();
     let most = gpus.iter().map(Gpu::nvlinks).max()?;
     let listed = some_of(islands.iter().map(|island| format!("{{{}}}", commas(island))), 8);
-    let plan_within = "keep tp and shard groups inside an island; `meshplan plan --topology` does";
+    let plan_within = message!(
+        "keep tp and shard groups inside an island, as a plan with {} does",
+        key("topology")
+    );
     if most == 0 {
-        let expected = gpus.iter().all(|gpu| should_have_nvlink(node, gpu));
-        let (reason, fix) = match expected {
-            true => (", although this kind of GPU usually has it", CHECK),
-            false => ("", "none needed on PCIe cards; prefer data or pipeline parallelism to tp"),
-        };
-        let message = format!("no GPU has NVLink{reason}, so all traffic between them uses PCIe");
-        return Some(finding(warning_if(expected), "no-nvlink", message, [&gpus[0].at], fix));
+        let evidence = [&gpus[0].at];
+        if gpus.iter().all(|gpu| should_have_nvlink(node, gpu)) {
+            let message = "no GPU has NVLink, although this kind of GPU usually has it, so all \
+                           traffic between them uses PCIe";
+            return Some(finding(Warning, "no-nvlink", message, evidence, CHECK));
+        }
+        let message = "no GPU has NVLink, so all traffic between them uses PCIe";
+        let hint = "on PCIe cards, prefer data or pipeline parallelism to tp";
+        return Some(finding(Note, "no-nvlink", message, evidence, hint).needing_no_fix());
     }
     if node.nvlinks_loop_back() {
         let message = format!(
             "each GPU's NVLinks name the GPU itself as their target, so NCCL plans as if there were none; \
              bridges probably join the pairs {listed}"
         );
-        let fix = format!("give each <nvlink> its partner's bus id, and {plan_within}");
+        let fix = message!("give each <nvlink> its partner's bus id, and {}", plan_within);
         return Some(finding(
             Warning,
             "nvlink-islands",
@@ -141,7 +152,7 @@ fn nvlinks(case: &Case) -> Option<Finding> {
     }
     // Only XML counts the links to GPUs outside the job, and unbridged cards are no fault.
     let switched = gpus.iter().any(|gpu| gpu.nvlinks_to(Peer::Switch) > 0);
-    let comparable = switched || node.basis == Basis::Full && islands.len() == 1;
+    let comparable = switched || (node.basis == Basis::Full && islands.len() == 1);
     let short: Vec<&Gpu> = gpus.iter().filter(|gpu| comparable && gpu.nvlinks() < most).collect();
     if let Some(fewest) = short.iter().map(|gpu| gpu.nvlinks()).min() {
         let message = format!(
@@ -163,8 +174,8 @@ fn nvlinks(case: &Case) -> Option<Finding> {
     })
 }
 
-fn partial_topology(case: &Case) -> Option<Finding> {
-    let node = case.node().filter(|node| node.basis == Basis::Template)?;
+fn partial_topology(context: &Context) -> Option<Finding> {
+    let node = context.node().filter(|node| node.basis == Basis::Template)?;
     let count = |kind| node.parts_of(kind).count() as u32;
     let slots = || node.parts.iter().enumerate().filter(|(_, part)| part.kind == PartKind::Gpu);
     let top_switch = |part| {
@@ -193,7 +204,7 @@ fn partial_topology(case: &Case) -> Option<Finding> {
             )
         }
     };
-    let (what, fix) = if is_live(case) {
+    let (what, fix) = if is_live(context) {
         ("NVML did not answer, so only the PCI tree is known", "run where `nvidia-smi` works")
     } else {
         (
@@ -204,20 +215,21 @@ fn partial_topology(case: &Case) -> Option<Finding> {
     Some(finding(Note, "partial-topology", format!("{what}. It shows {shown}"), [&node.at], fix))
 }
 
-fn is_live(case: &Case) -> bool {
-    case.evidence.files().any(|(_, kinds)| kinds.contains(&FileKind::Machine))
+fn is_live(context: &Context) -> bool {
+    context.evidence.files().any(|(_, kinds)| kinds.contains(&FileKind::Machine))
 }
 
-fn no_gpus(case: &Case) -> Option<Finding> {
-    (is_live(case) && case.node().is_none()).then(|| {
-        let fix = "give doctor files from the cluster: a topology or graph dump, a log, `nvidia-smi topo -m` or nccl-tests' output";
+fn no_gpus(context: &Context) -> Option<Finding> {
+    (is_live(context) && context.node().is_none()).then(|| {
+        let fix = "give doctor files from the cluster: a topology or graph dump, a log, \
+                   `nvidia-smi topo -m` or nccl-tests' output";
         Finding::new(Note, "no-gpus", "this machine shows no NVIDIA GPU", fix)
     })
 }
 
-fn nodes_differ(case: &Case) -> Option<Finding> {
-    let first = case.diagnosis.hardware.as_ref()?;
-    let traits = |node: &Topology| {
+fn nodes_differ(context: &Context) -> Option<Finding> {
+    let first = context.diagnosis.hardware.as_ref()?;
+    let counts = |node: &Topology| {
         let real = || node.real_nics();
         let links = node.parts.iter().filter_map(|part| part.uplink_gb_s());
         [
@@ -229,10 +241,11 @@ fn nodes_differ(case: &Case) -> Option<Finding> {
             ("GB/s of PCI links", links.sum()),
         ]
     };
-    let own = traits(first);
-    case.evidence.topologies.iter().filter(|other| other.basis == first.basis).find_map(|other| {
+    let own = counts(first);
+    context.evidence.topologies.iter().filter(|other| other.basis == first.basis).find_map(|other| {
+        let mut pairs = own.into_iter().zip(counts(other));
         let ((what, ours), (_, theirs)) =
-            own.into_iter().zip(traits(other)).find(|(a, b)| (a.1 - b.1).abs() > 1e-6)?;
+            pairs.find(|((_, ours), (_, theirs))| (ours - theirs).abs() > 1e-6)?;
         let message = format!(
             "the nodes differ: {} has {} {what} and {} has {}. Only the first is diagnosed",
             first.at.file(),
@@ -245,14 +258,14 @@ fn nodes_differ(case: &Case) -> Option<Finding> {
             "nodes-differ",
             message,
             [&first.at, &other.at],
-            "diagnose each file alone, as the slowest node sets the pace; a dump shows only the GPUs of the last communicator that wrote it",
+            "diagnose each file alone, since the slowest node sets the speed; a dump shows only the \
+             GPUs of the last communicator that wrote it",
         ))
     })
 }
 
-fn unmatched_rings(case: &Case) -> Option<Finding> {
-    let recorded =
-        case.run().rings.iter().flatten().last().filter(|_| case.diagnosis.observed.is_none())?;
+fn unmatched_rings(context: &Context) -> Option<Finding> {
+    let recorded = context.run().rings().last().filter(|_| context.diagnosis.observed.is_none())?;
     let span = match recorded.nics.len() {
         0 => "within one node".to_owned(),
         _ => format!("and {}", numbered("NIC", recorded.nics.iter().copied())),
@@ -271,8 +284,8 @@ fn unmatched_rings(case: &Case) -> Option<Finding> {
     ))
 }
 
-fn other_hosts(case: &Case) -> Option<Finding> {
-    let node = case.node().filter(|node| node.other_hosts > 0)?;
+fn other_hosts(context: &Context) -> Option<Finding> {
+    let node = context.node().filter(|node| node.other_hosts > 0)?;
     let message = format!(
         "the file describes an NVLink domain of {} hosts. Only the first is diagnosed, and rings across nodes are \
          taken to use the network, which within the domain they do not",
@@ -283,6 +296,6 @@ fn other_hosts(case: &Case) -> Option<Finding> {
         "nvlink-domain",
         message,
         [&node.at],
-        "for a job inside the domain, diagnose with `--nodes 1`",
+        message!("for a job inside the domain, diagnose with {}", setting("nodes", 1)),
     ))
 }

@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use mesh::Finding;
 use util::text::{figure, some_of};
 
-use super::{Case, Findings, finding, remedies::Change, warning_if};
+use super::{Context, Findings, finding, remedies::Change, warning_if};
 use crate::{
     Gpu, PartKind, Topology,
-    run::Sign,
+    run::LogEvent,
     topology::{Peer, Uplink},
 };
 
 /// A link under this share of what it should carry is slow. Encoding alone costs a few percent.
-const ENOUGH: f64 = 0.8;
+const MIN_SHARE: f64 = 0.8;
 
-pub(super) fn findings(case: &Case) -> Findings {
-    vec![slow_pci_link(case), hidden_topology(case)]
+pub(super) fn findings(context: &Context) -> Findings {
+    vec![slow_pci_link(context), hidden_topology(context)]
 }
 
 /// The parts whose PCI link leads to a GPU or a real NIC.
@@ -38,7 +38,7 @@ fn reported_rate(node: &Topology, card: usize) -> f64 {
 
 /// What a part's link should carry: a card's line rate, what the best GPU has at full width, and
 /// for a switch the fastest link below it.
-fn due(node: &Topology, in_use: &BTreeSet<usize>, part: usize) -> f64 {
+fn expected_gb_s(node: &Topology, in_use: &BTreeSet<usize>, part: usize) -> f64 {
     let full_width = |&part: &usize| match node.parts[part].uplink {
         Uplink::Pci { gt_s: gt_s @ Some(_), .. } => Uplink::Pci { gt_s, lanes: Some(16) }.gb_s(),
         _ => node.parts[part].uplink_gb_s().unwrap_or(0.0),
@@ -57,30 +57,34 @@ fn due(node: &Topology, in_use: &BTreeSet<usize>, part: usize) -> f64 {
     }
 }
 
-/// The links short of what they should carry, each with that figure.
-fn short(node: &Topology, speed_unknown: bool) -> Vec<(usize, f64)> {
+/// The parts whose links are rated below what they should carry, each with that figure. It takes
+/// either the links whose speed is unknown, or the others.
+fn below_expectation(node: &Topology, speed_unknown: bool) -> Vec<(usize, f64)> {
     let in_use = in_use(node);
     let parts =
         in_use.iter().filter(|&&part| node.parts[part].uplink.is_unknown() == speed_unknown);
-    let dues = parts.map(|&part| (part, due(node, &in_use, part)));
-    dues.filter(|&(part, due)| node.parts[part].uplink.gb_s() < ENOUGH * due).collect()
+    let expected = parts.map(|&part| (part, expected_gb_s(node, &in_use, part)));
+    expected
+        .filter(|&(part, expected_gb_s)| node.parts[part].uplink.gb_s() < MIN_SHARE * expected_gb_s)
+        .collect()
 }
 
 /// The links that are known to be slow.
 pub(super) fn slow(node: &Topology) -> Vec<(usize, f64)> {
-    short(node, false)
+    below_expectation(node, false)
 }
 
 /// The links whose speed NCCL cannot read, and guesses too low.
 pub(super) fn underrated(node: &Topology) -> Vec<(usize, f64)> {
-    short(node, true)
+    below_expectation(node, true)
 }
 
-fn slow_pci_link(case: &Case) -> Option<Finding> {
-    let node = case.rated_node()?;
+fn slow_pci_link(context: &Context) -> Option<Finding> {
+    let node = context.rated_node()?;
     let slow = slow(node);
-    let &(part, due) = slow.iter().min_by(|a, b| {
-        let share = |&(part, due): &(usize, f64)| node.parts[part].uplink.gb_s() / due;
+    let &(part, expected_gb_s) = slow.iter().min_by(|a, b| {
+        let share =
+            |&(part, expected_gb_s): &(usize, f64)| node.parts[part].uplink.gb_s() / expected_gb_s;
         share(a).total_cmp(&share(b))
     })?;
     let uplink = node.parts[part].uplink;
@@ -88,7 +92,7 @@ fn slow_pci_link(case: &Case) -> Option<Finding> {
         Uplink::Pci { gt_s: Some(gt_s), lanes: Some(lanes) } => format!(" ({gt_s} GT/s x{lanes})"),
         _ => String::new(),
     };
-    let yardstick = match node.parts[part].kind {
+    let reference = match node.parts[part].kind {
         PartKind::Card => "its ports carry",
         PartKind::Gpu => "a full link here carries",
         _ => "a device behind it carries",
@@ -98,19 +102,20 @@ fn slow_pci_link(case: &Case) -> Option<Finding> {
     } else {
         String::new()
     };
-    let widened = case.diagnosis.with(Change::WidenLinks);
+    let widened = context.diagnosis.gb_s_with(Change::WidenLinks);
     let effect = match widened {
         Some(gb_s) => format!("At full speed the rings would reach {} GB/s", figure(gb_s)),
         None => "Widening alone would not speed up this job's rings".to_owned(),
     };
     let message = format!(
-        "the PCI link of {} gives {} GB/s{form}, but {yardstick} {}{others}. {effect}",
+        "the PCI link of {} gives {} GB/s{form}, but {reference} {}{others}. {effect}",
         node.name_of(part),
         figure(uplink.gb_s()),
-        figure(due),
+        figure(expected_gb_s),
     );
-    let starves_nic =
-        |&(part, _): &(usize, f64)| node.parts[part].kind == PartKind::Card && case.uses_network();
+    let starves_nic = |&(part, _): &(usize, f64)| {
+        node.parts[part].kind == PartKind::Card && context.uses_network()
+    };
     Some(finding(
         warning_if(widened.is_some() || slow.iter().any(starves_nic)),
         "slow-pci-link",
@@ -124,54 +129,55 @@ fn slow_pci_link(case: &Case) -> Option<Finding> {
     ))
 }
 
-fn hidden_topology(case: &Case) -> Option<Finding> {
+fn hidden_topology(context: &Context) -> Option<Finding> {
     const FIX: &str = "in a VM, set NCCL_TOPO_FILE to the vendor's file for this machine type; on bare \
                        metal, turn NUMA on in the firmware and let the container see /sys";
-    let logged = case.run().sign(Sign::UnreadableLink).filter(|_| case.uses_network());
-    let Some(node) = case.rated_node() else {
+    let logged = context.run().event(LogEvent::UnreadableLink).filter(|_| context.uses_network());
+    let Some(node) = context.rated_node() else {
         let message = "NCCL could not read the speed of a PCI link, and took it for 12 GB/s";
         return logged
             .map(|at| finding(mesh::Severity::Note, "hidden-topology", message, [at], FIX));
     };
     let is_unread = |&part: &usize| {
         let part = &node.parts[part];
-        part.uplink.is_unknown() && (part.kind != PartKind::Card || case.uses_network())
+        part.uplink.is_unknown() && (part.kind != PartKind::Card || context.uses_network())
     };
     let unread: Vec<usize> = in_use(node).into_iter().filter(is_unread).collect();
     let no_numa = node.parts_of(PartKind::Cpu).find(|cpu| cpu.id == "-1");
     // Boards with NVSwitch on x86 put their GPUs behind PCI switches.
-    let is_loose = |gpu: &Gpu| {
+    let lacks_pci_switch = |gpu: &Gpu| {
         gpu.nvlinks_to(Peer::Switch) > 0
             && gpu.c2c_gb_s.is_none()
             && node.ancestry(gpu.part).count() == 2
     };
-    let flat = node.gpus.len() > 1 && node.gpus.iter().all(is_loose);
+    let is_flat = node.gpus.len() > 1 && node.gpus.iter().all(lacks_pci_switch);
 
-    let (mut signs, mut evidence) = (Vec::new(), Vec::new());
+    let mut symptoms = Vec::new();
+    let mut evidence = Vec::new();
     if !unread.is_empty() {
         let names = some_of(unread.iter().map(|&part| node.name_of(part)), 2);
-        signs.push(format!("cannot read the link speed of {names}, and guesses 8 GT/s"));
+        symptoms.push(format!("cannot read the link speed of {names}, and guesses 8 GT/s"));
         evidence.extend(unread.iter().map(|&part| &node.parts[part].at));
     } else if logged.is_some() {
-        signs.push("cannot read the speed of a PCI link, and guesses 8 GT/s".into());
+        symptoms.push("cannot read the speed of a PCI link, and guesses 8 GT/s".into());
     }
-    if flat {
-        signs.push("sees no PCI switch, so it cannot pair GPUs with their NICs".into());
+    if is_flat {
+        symptoms.push("sees no PCI switch, so it cannot pair GPUs with their NICs".into());
         evidence.push(&node.parts[node.gpus[0].part].at);
     }
     if let Some(cpu) = no_numa {
-        signs.push("sees no NUMA nodes, so it takes all devices to be on one CPU".into());
+        symptoms.push("sees no NUMA nodes, so it takes all devices to be on one CPU".into());
         evidence.push(&cpu.at);
     }
-    // Where something else would bring more, this is not the fault to chase.
-    let best = case
+    // It is only a warning if no other remedy would gain more.
+    let best = context
         .diagnosis
         .remedies
         .first()
         .is_some_and(|best| best.parts.contains(&Change::RevealLinks));
-    let matters = best || flat && case.uses_network();
-    (!signs.is_empty()).then(|| {
-        let message = format!("NCCL {}", signs.join("; it "));
+    let matters = best || (is_flat && context.uses_network());
+    (!symptoms.is_empty()).then(|| {
+        let message = format!("NCCL {}", symptoms.join("; it "));
         finding(
             warning_if(matters),
             "hidden-topology",

@@ -9,13 +9,16 @@ mod speed;
 
 use std::cmp::Reverse;
 
-use mesh::{Axis, Cluster, Finding, Scope, Severity};
+use mesh::{Axis, Cluster, Finding, Message, Rank, Scope, Setting, Severity};
 pub use remedies::Remedy;
-use util::text::{commas, some_of};
+use util::{
+    key, message,
+    text::{commas, nearest, quoted, some_of},
+};
 
 use crate::{
     Evidence, Gpu, NcclVersion, Paths, Rings, Settings, Source, TopoError, Topology,
-    run::Recorded,
+    run::{Host, RecordedRings},
     settings::{NOTED, VISIBLE_DEVICES, modelled},
     source::excerpt,
     topology::Basis,
@@ -31,13 +34,15 @@ pub struct Diagnosis {
     node: Option<Topology>,
     paths: Option<Paths>,
     predicted: Option<Rings>,
-    observed: Option<Recorded>,
+    observed: Option<RecordedRings>,
     observed_rings: Option<Rings>,
     /// The rings of a communicator within a node, whatever the job spans.
-    observed_within: Option<Recorded>,
+    observed_within: Option<RecordedRings>,
     remedies: Vec<Remedy>,
     findings: Vec<Finding>,
-    unknowns: Vec<String>,
+    unknowns: Vec<Message>,
+    /// The text of each, for [`Diagnosis::unknowns`].
+    unknown_texts: Vec<String>,
 }
 
 impl Evidence {
@@ -51,8 +56,11 @@ impl Evidence {
         settings: &Settings,
         nodes: Option<u32>,
     ) -> Result<Diagnosis, TopoError> {
-        nodes.map(crate::rings::check_nodes).transpose()?;
-        let (hardware, given) = (self.topology(), (settings, nodes));
+        if let Some(nodes) = nodes {
+            crate::rings::check_nodes(nodes)?;
+        }
+        let given = settings;
+        let hardware = self.topology();
         let settings = settings.over(&self.found_settings(hardware.as_ref()));
         let mut diagnosis = Diagnosis {
             nodes: nodes.or_else(|| self.found_nodes(hardware.as_ref())),
@@ -63,22 +71,23 @@ impl Evidence {
             predicted: None,
             observed: None,
             observed_rings: None,
-            observed_within: self.run.rings[0].clone(),
+            observed_within: self.run.intra_node_rings.clone(),
             remedies: Vec::new(),
             findings: Vec::new(),
             unknowns: Vec::new(),
+            unknown_texts: Vec::new(),
         };
         diagnosis.predicted = diagnosis
             .node
             .as_ref()
             .and_then(|node| node.rings(&diagnosis.settings, diagnosis.nodes()).ok()?);
         // A log that is cut after a `Pattern` line records rings with no GPUs and no NICs.
-        let possible = self.run.rings.iter().flatten().filter(|rings| diagnosis.could_have(rings));
+        let possible = self.run.rings().filter(|rings| diagnosis.could_have(rings));
         diagnosis.observed = possible.min_by_key(|rings| rings.gpus == 0).cloned();
-        diagnosis.observed_rings = diagnosis.observed.as_ref().map(Recorded::rings);
+        diagnosis.observed_rings = diagnosis.observed.as_ref().map(RecordedRings::rings);
         diagnosis.remedies = remedies::ranked(&diagnosis);
 
-        let case = Case { evidence: self, diagnosis: &diagnosis };
+        let context = Context { evidence: self, diagnosis: &diagnosis };
         let checks = [
             speed::findings,
             network::findings,
@@ -87,9 +96,11 @@ impl Evidence {
             software::findings,
         ];
         let mut findings: Vec<Finding> =
-            checks.into_iter().flat_map(|check| check(&case)).flatten().collect();
+            checks.into_iter().flat_map(|check| check(&context)).flatten().collect();
         findings.sort_by_key(|finding| Reverse(finding.severity()));
-        (diagnosis.unknowns, diagnosis.findings) = (case.unknowns(given), findings);
+        let unknowns = context.unknowns(given, nodes.is_some());
+        diagnosis.findings = findings;
+        diagnosis.set_unknowns(unknowns);
         Ok(diagnosis)
     }
 
@@ -112,6 +123,7 @@ impl Evidence {
         settings
     }
 
+    /// The number of nodes that a log reports, or else a lower bound from the other evidence.
     fn found_nodes(&self, node: Option<&Topology>) -> Option<u32> {
         let run = &self.run;
         if let Some(nodes) = &run.nodes {
@@ -121,11 +133,11 @@ impl Evidence {
         let by_ranks =
             node.and_then(|node| ranks.checked_div(node.devices_per_node())).unwrap_or(0);
         let hosts = run.hosts.iter().filter(|host| !host.name.is_empty()).count() as u32;
-        let networked = run.rings[1].is_some() || !run.nics_connected.is_empty();
+        let networked = run.inter_node_rings.is_some() || !run.nics_connected.is_empty();
         let least = if networked {
             2
         } else {
-            u32::from(run.rings[0].as_ref().is_some_and(|rings| rings.gpus > 0))
+            u32::from(run.intra_node_rings.as_ref().is_some_and(|rings| rings.gpus > 0))
         };
         [run.hosts_listed, by_ranks, hosts, least].into_iter().max().filter(|&nodes| nodes > 0)
     }
@@ -184,11 +196,11 @@ impl Diagnosis {
         if fills_node && axis.size() == cluster.world() && cluster.nodes() == self.nodes() {
             return self.rings().cloned();
         }
-        let is_this_axis = |rings: &&Recorded| {
+        let is_this_axis = |rings: &&RecordedRings| {
             [rings.gpus, node.gpus.len()] == [axis.size() as usize; 2]
                 && cluster.scope(axis) == Scope::IntraNode
         };
-        let observed = self.observed_within.as_ref().filter(is_this_axis).map(Recorded::rings);
+        let observed = self.observed_within.as_ref().filter(is_this_axis).map(RecordedRings::rings);
         observed.or_else(|| node.axis_rings(&self.settings, cluster, axis).ok()?)
     }
 
@@ -204,11 +216,26 @@ impl Diagnosis {
 
     /// What the files cannot tell, and what would.
     pub fn unknowns(&self) -> &[String] {
-        &self.unknowns
+        &self.unknown_texts
+    }
+
+    /// The same diagnosis with the settings in its findings and unknowns written as
+    /// [`Message::spelt`] writes them. Those are `nodes`, `nccl`, `driver_p2p` and `topology`.
+    #[must_use]
+    pub fn spelt(&self, spelling: impl Fn(&Setting) -> Option<String>) -> Self {
+        let mut spelt = self.clone();
+        spelt.findings = self.findings.iter().map(|finding| finding.spelt(&spelling)).collect();
+        spelt.set_unknowns(self.unknowns.iter().map(|unknown| unknown.spelt(&spelling)).collect());
+        spelt
+    }
+
+    fn set_unknowns(&mut self, unknowns: Vec<Message>) {
+        self.unknown_texts = unknowns.iter().map(Message::to_string).collect();
+        self.unknowns = unknowns;
     }
 
     /// Whether recorded rings can be those of the job that is asked about.
-    fn could_have(&self, rings: &Recorded) -> bool {
+    fn could_have(&self, rings: &RecordedRings) -> bool {
         let split = self.predicted.as_ref().is_none_or(|own| !own.nics.is_empty());
         let spans_alike = match self.nodes() {
             1 => rings.nics.is_empty() || split,
@@ -222,24 +249,24 @@ impl Diagnosis {
                 .flat_map(|paths| paths.gpu_gpu.iter().flatten())
                 .any(|path| path.kind >= crate::PathType::Net);
             let gpus = [0, node.gpus.len()].contains(&rings.gpus)
-                || parted && rings.gpus < node.gpus.len();
+                || (parted && rings.gpus < node.gpus.len());
             gpus && rings.nics.iter().all(|&dev| node.nics.iter().any(|nic| nic.dev == dev))
         };
         spans_alike && self.node.as_ref().filter(|node| node.has_speeds()).is_none_or(fits)
     }
 }
 
-/// A diagnosis whose findings are being drawn up.
-struct Case<'a> {
+/// What each check looks at: the evidence, and the diagnosis without its findings.
+struct Context<'a> {
     evidence: &'a Evidence,
     diagnosis: &'a Diagnosis,
 }
 
-/// A check's findings, with a gap for each fault that is absent.
+/// The results of one module's checks, with `None` for each fault that is absent.
 type Findings = Vec<Option<Finding>>;
 
-impl Case<'_> {
-    fn run(&self) -> &crate::run::Run {
+impl Context<'_> {
+    fn run(&self) -> &crate::run::LoggedRun {
         &self.evidence.run
     }
 
@@ -267,54 +294,70 @@ impl Case<'_> {
         Some((format!("{name}={}", excerpt(&seen.value)), &seen.at))
     }
 
-    fn unknowns(&self, (given, nodes_given): (&Settings, Option<u32>)) -> Vec<String> {
-        const DUMP: &str = "NCCL_TOPO_DUMP_FILE=topo.xml writes a file that shows them";
+    /// What the files cannot tell. `given` are the settings that the user gave.
+    fn unknowns(&self, given: &Settings, nodes_given: bool) -> Vec<Message> {
         let diagnosis = self.diagnosis;
-        let has_nics = self.node().is_some_and(|node| !node.nics.is_empty());
-        let topology = match self.node().map(|node| node.basis) {
-            None => Some(format!("the node's links, paths and possible bandwidth; {DUMP}")),
-            Some(Basis::Template) => {
-                Some(format!("NVLinks, GPUDirect, paths and bandwidth; {DUMP}"))
-            }
-            Some(Basis::Matrix) => {
-                Some(format!("link speeds, P2P, GPUDirect and bandwidth; {DUMP}"))
-            }
+        let mut unknowns = Vec::new();
+        let missing = match self.node().map(|node| node.basis) {
+            None => Some("the node's links, paths and possible bandwidth"),
+            Some(Basis::Template) => Some("NVLinks, GPUDirect, paths and bandwidth"),
+            Some(Basis::Matrix) => Some("link speeds, P2P, GPUDirect and bandwidth"),
             Some(Basis::Log | Basis::Full) => None,
         };
-        let network = (diagnosis.nodes.is_none() && has_nics && !self.uses_network())
-            .then(|| "the number of nodes, so one is assumed and the network is not judged; give `--nodes`".to_owned());
-        let version = (diagnosis.nccl().is_none() && self.rated_node().is_some()).then(|| {
-            format!("the version of NCCL, so {} is assumed; give `--nccl`", NcclVersion::NEWEST)
-        });
-        let old_search = diagnosis.observed.is_none()
-            && diagnosis.predicted.is_some()
-            && self.uses_network()
-            && !self.settings().version().since(21);
-        let old_search = old_search.then(|| {
-            "whether NCCL finds these rings, as before 2.21 it can miss some; NCCL_GRAPH_DUMP_FILE=graph.xml records them".to_owned()
-        });
-        let at_least = (nodes_given.is_none()
-            && self.run().nodes.is_none()
-            && diagnosis.nodes() > 1)
-            .then(|| {
-                format!("the exact number of nodes; the files show {} or more", diagnosis.nodes())
-            });
-        let unused = given.vars.keys().filter(|name| modelled().all(|known| known != *name));
-        let unused = unused.filter(|name| *name != "CUDA_DEVICE_ORDER").map(|name| {
-            let hint = util::text::suggest(name, modelled());
-            let hint = hint
-                .split_once('?')
-                .filter(|_| !NOTED.contains(&name.as_str()))
-                .map(|(question, _)| format!("; {question}?"));
-            format!(
-                "the effect of {}, which the model does not use{}",
-                excerpt(name),
-                hint.unwrap_or_default()
-            )
-        });
-        let all = [topology, network, at_least, version, old_search, speed::too_small(self)];
-        all.into_iter().flatten().chain(unused).collect()
+        if let Some(missing) = missing {
+            unknowns.push(message!(
+                "{missing}; NCCL_TOPO_DUMP_FILE=topo.xml writes a file that shows them"
+            ));
+        }
+        let has_nics = self.node().is_some_and(|node| !node.nics.is_empty());
+        if diagnosis.nodes.is_none() && has_nics && !self.uses_network() {
+            unknowns.push(message!(
+                "the number of nodes, so one is assumed and the network is not judged; give {}",
+                key("nodes")
+            ));
+        }
+        let nodes = diagnosis.nodes();
+        if !nodes_given && self.run().nodes.is_none() && nodes > 1 {
+            unknowns.push(message!("the exact number of nodes; the files show {nodes} or more"));
+        }
+        if diagnosis.nccl().is_none() && self.rated_node().is_some() {
+            let newest = NcclVersion::NEWEST;
+            unknowns.push(message!(
+                "the version of NCCL, so {newest} is assumed; give {}",
+                key("nccl")
+            ));
+        }
+        let is_only_predicted = diagnosis.observed.is_none() && diagnosis.predicted.is_some();
+        if is_only_predicted && self.uses_network() && !self.settings().version().since(21) {
+            unknowns.push(message!(
+                "whether NCCL finds these rings, as before 2.21 it can miss some; \
+                 NCCL_GRAPH_DUMP_FILE=graph.xml records them"
+            ));
+        }
+        unknowns.extend(speed::too_small(self).map(Message::from));
+        unknowns.extend(given.vars.keys().filter_map(|name| unused_variable(name)));
+        unknowns
     }
+}
+
+/// Says that a variable has no effect on the model, unless it has.
+fn unused_variable(name: &str) -> Option<Message> {
+    if name == "CUDA_DEVICE_ORDER" || modelled().any(|known| known == name) {
+        return None;
+    }
+    let hint = match nearest(name, modelled()).filter(|_| !NOTED.contains(&name)) {
+        Some(meant) => format!("; did you mean {}?", quoted(meant)),
+        None => String::new(),
+    };
+    Some(message!("the effect of {}, which the model does not use{hint}", excerpt(name)))
+}
+
+/// Gives `finding` the names of `hosts`, and the ranks that their logs show.
+fn on_hosts<'a>(finding: Finding, hosts: impl IntoIterator<Item = &'a Host>) -> Finding {
+    let hosts: Vec<&Host> = hosts.into_iter().filter(|host| !host.name.is_empty()).collect();
+    finding
+        .with_hosts(hosts.iter().map(|host| &host.name))
+        .with_ranks(hosts.iter().flat_map(|host| host.ranks.keys()).map(|&rank| Rank(rank)))
 }
 
 /// A finding whose message ends with where its evidence is.
@@ -323,7 +366,7 @@ fn finding<'a>(
     code: &'static str,
     message: impl AsRef<str>,
     evidence: impl IntoIterator<Item = &'a Source>,
-    fix: impl Into<String>,
+    fix: impl Into<Message>,
 ) -> Finding {
     let mut sources: Vec<&Source> = Vec::new();
     for source in evidence {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A change must bring this much more bandwidth to be offered.
-const WORTHWHILE: f64 = 1.05;
+const MIN_GAIN: f64 = 1.05;
 
 /// The variables that can cost ring bandwidth.
 const SUSPECTS: [&str; 11] = [
@@ -52,20 +52,24 @@ pub(super) enum Change {
 
 impl Diagnosis {
     /// The bandwidth with a change, if it helps alone.
-    pub(super) fn with(&self, change: Change) -> Option<f64> {
+    pub(super) fn gb_s_with(&self, change: Change) -> Option<f64> {
         self.remedies.iter().find(|remedy| remedy.parts == [change]).map(|remedy| remedy.gb_s)
     }
 }
 
+/// The changes that help, best first.
 pub(super) fn ranked(diagnosis: &Diagnosis) -> Vec<Remedy> {
     let (Some(hardware), Some(node), Some(predicted)) =
         (&diagnosis.hardware, &diagnosis.node, &diagnosis.predicted)
     else {
         return Vec::new();
     };
-    let try_out = |changes: &[Change]| {
-        let (mut hardware, mut settings) = (hardware.clone(), diagnosis.settings.clone());
-        changes.iter().for_each(|change| change.apply(&mut hardware, &mut settings));
+    let gb_s_with = |changes: &[Change]| {
+        let mut hardware = hardware.clone();
+        let mut settings = diagnosis.settings.clone();
+        for change in changes {
+            change.apply(&mut hardware, &mut settings);
+        }
         // Virtual interfaces add to NCCL's count and carry nothing, so no remedy may bring them in.
         let kept =
             |nic: &&crate::Nic| !hardware.is_virtual(nic) || predicted.nics.contains(&nic.dev);
@@ -84,36 +88,41 @@ pub(super) fn ranked(diagnosis: &Diagnosis) -> Vec<Remedy> {
     };
 
     let mut changes =
-        plausible(node, &diagnosis.settings, predicted.nics.is_empty(), diagnosis.nodes());
+        applicable_changes(node, &diagnosis.settings, predicted.nics.is_empty(), diagnosis.nodes());
     let mut remedies = Vec::new();
     for &change in &changes {
-        // What a search before 2.21 missed, a later one finds.
+        // Before 2.21 NCCL can miss rings, so an upgrade is compared with what it really found.
         let missed = observed
             .filter(|_| change == Change::Upgrade && !diagnosis.settings.version().since(21));
-        let gb_s = try_out(&[change]);
-        if gb_s > WORTHWHILE * missed.unwrap_or(now) {
+        let gb_s = gb_s_with(&[change]);
+        if gb_s > MIN_GAIN * missed.unwrap_or(now) {
             remedies.push(remedy(vec![change], gb_s));
         }
     }
-    // One fault can hide another.
+    // One fault can hide another, so try all changes together, and then drop those that add nothing.
     changes.retain(|change| !matches!(change, Change::Set(..)));
     let best = remedies.iter().map(|remedy| remedy.gb_s).fold(now, f64::max);
-    let together = if changes.len() > 1 { try_out(&changes) } else { 0.0 };
-    if together > WORTHWHILE * WORTHWHILE * best {
+    let together = if changes.len() > 1 { gb_s_with(&changes) } else { 0.0 };
+    if together > MIN_GAIN * MIN_GAIN * best {
         for change in changes.clone() {
             let others: Vec<Change> =
                 changes.iter().copied().filter(|&other| other != change).collect();
-            if others.len() > 1 && WORTHWHILE * try_out(&others) >= together {
+            if others.len() > 1 && MIN_GAIN * gb_s_with(&others) >= together {
                 changes = others;
             }
         }
-        remedies.push(remedy(changes.clone(), try_out(&changes)));
+        remedies.push(remedy(changes.clone(), gb_s_with(&changes)));
     }
     remedies.sort_by(|a, b| b.gb_s.total_cmp(&a.gb_s));
     remedies
 }
 
-fn plausible(node: &Topology, settings: &Settings, within_node: bool, nodes: u32) -> Vec<Change> {
+fn applicable_changes(
+    node: &Topology,
+    settings: &Settings,
+    within_node: bool,
+    nodes: u32,
+) -> Vec<Change> {
     let lacks_gpudirect = node.nics.iter().any(|nic| !nic.gpudirect && !node.is_virtual(nic));
     let can_gpudirect =
         node.gpus.iter().all(|gpu| gpu.gpudirect) && settings.forces_sockets().is_none();
@@ -144,16 +153,16 @@ fn plausible(node: &Topology, settings: &Settings, within_node: bool, nodes: u32
 
 impl Change {
     fn apply(self, node: &mut Topology, settings: &mut Settings) {
-        let rate = |links: Vec<(usize, f64)>, node: &mut Topology| {
-            links
-                .into_iter()
-                .for_each(|(part, gb_s)| node.parts[part].uplink = Uplink::Rated(gb_s));
+        let set_rates = |links: Vec<(usize, f64)>, node: &mut Topology| {
+            for (part, gb_s) in links {
+                node.parts[part].uplink = Uplink::Rated(gb_s);
+            }
         };
         match self {
             Self::Gpudirect => {
                 let real: Vec<bool> = node.nics.iter().map(|nic| !node.is_virtual(nic)).collect();
                 for (nic, real) in node.nics.iter_mut().zip(real) {
-                    // One that the settings leave out stays out.
+                    // A socket interface that NCCL_SOCKET_IFNAME excludes stays excluded.
                     nic.gpudirect |= real
                         && (!nic.is_socket() || settings.picks("NCCL_SOCKET_IFNAME", &nic.name, 0));
                 }
@@ -164,14 +173,14 @@ impl Change {
                 settings.note(name, value, &node.at);
             }
             Self::AllowP2p => settings.driver_p2p = Some(true),
-            Self::WidenLinks => rate(links::slow(node), node),
-            Self::RevealLinks => rate(links::underrated(node), node),
+            Self::WidenLinks => set_rates(links::slow(node), node),
+            Self::RevealLinks => set_rates(links::underrated(node), node),
             Self::RestoreNvlinks => {
                 let count =
                     node.gpus.iter().map(|gpu| gpu.nvlinks_to(Peer::Switch)).max().unwrap_or(0);
-                node.gpus
-                    .iter_mut()
-                    .for_each(|gpu| gpu.nvlinks = vec![Nvlink { peer: Peer::Switch, count }]);
+                for gpu in &mut node.gpus {
+                    gpu.nvlinks = vec![Nvlink { peer: Peer::Switch, count }];
+                }
             }
             Self::Upgrade => settings.nccl = Some(NcclVersion::NEWEST),
         }

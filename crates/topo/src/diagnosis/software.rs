@@ -6,60 +6,72 @@ use mesh::{
 };
 use util::text::{figure, some_of};
 
-use super::{Case, Findings, finding, remedies::Change};
+use super::{Context, Findings, finding, on_hosts, remedies::Change};
 use crate::{
     Gpu, Source, nvls,
-    run::{Sign, Variant},
+    run::{Host, LogEvent, Variant},
     settings::{VISIBLE_DEVICES, modelled},
     source::excerpt,
 };
 
 /// A smaller gain from unsetting a variable is within the error of the model.
-const HARMFUL: f64 = 1.2;
+const MIN_HARM: f64 = 1.2;
 
-pub(super) fn findings(case: &Case) -> Findings {
+pub(super) fn findings(context: &Context) -> Findings {
     vec![
-        nvls_order(case),
-        harmful_setting(case),
-        few_channels(case),
-        mixed_software(case),
-        nccl_warning(case),
-        overrides(case),
+        nvls_order(context),
+        harmful_setting(context),
+        few_channels(context),
+        mixed_software(context),
+        nccl_warning(context),
+        overrides(context),
     ]
 }
 
-fn nvls_order(case: &Case) -> Option<Finding> {
-    let (run, settings) = (case.run(), case.settings());
-    if run.sign(Sign::NvlsUnavailable).is_some() && run.sign(Sign::NvlsAvailable).is_none() {
+/// The most device orders that are checked.
+const MAX_ORDERS: usize = 16;
+
+/// The GPUs of a node's ranks, in rank order.
+struct DeviceOrder<'a> {
+    devices: Vec<u32>,
+    at: Option<&'a Source>,
+    /// The hosts whose logs show this order.
+    hosts: Vec<&'a Host>,
+}
+
+fn nvls_order(context: &Context) -> Option<Finding> {
+    let run = context.run();
+    let settings = context.settings();
+    if run.event(LogEvent::NvlsUnavailable).is_some()
+        && run.event(LogEvent::NvlsAvailable).is_none()
+    {
         return None;
     }
-    let hardware = case.diagnosis.hardware.as_ref();
-    let mut orders: Vec<(Vec<u32>, Option<&Source>)> = Vec::new();
-    let own = case.node().map(|node| node.gpus.iter().map(Gpu::dev).collect());
+    let hardware = context.diagnosis.hardware.as_ref();
+    let mut orders = Vec::new();
+    let all_gpus = context.node().map(|node| node.gpus.iter().map(Gpu::dev).collect());
     let stated = settings.seen(VISIBLE_DEVICES).map(|seen| &seen.at);
-    orders.extend(settings.visible_devices().or(own).map(|order| (order, stated)));
-    // Other hosts may order their GPUs otherwise.
+    if let Some(devices) = settings.visible_devices().or(all_gpus) {
+        orders.push(DeviceOrder { devices, at: stated, hosts: Vec::new() });
+    }
+    // Unless the user gave the order, each host of the logs may have its own.
     if stated.is_none_or(|at| at.line().is_some()) {
-        for (host, order) in run.device_orders() {
-            if orders.len() < 16 && orders.iter().all(|(known, _)| *known != order) {
-                orders.push((order, host.ranks.values().next().map(|device| &device.at)));
+        for (host, devices) in run.device_orders() {
+            if let Some(known) = orders.iter_mut().find(|known| known.devices == devices) {
+                known.hosts.push(host);
+            } else if orders.len() < MAX_ORDERS {
+                let at = host.ranks.values().next().map(|device| &device.at);
+                orders.push(DeviceOrder { devices, at, hosts: vec![host] });
             }
         }
     }
-    let check = |(order, at): &(Vec<u32>, Option<&Source>)| {
-        let at =
-            at.filter(|at| at.line().is_some()).into_iter().chain(run.sign(Sign::NvlsAllGather));
-        nvls::all_gather_order(settings, order, hardware)
-            .or_else(|| nvls::reduce_scatter_order(settings, order, hardware))
-            .map(|(found, shown)| {
-                finding(
-                    found.severity(),
-                    found.code(),
-                    found.message(),
-                    shown.iter().chain(at),
-                    found.fix(),
-                )
-            })
+    let check = |DeviceOrder { devices, at, hosts }: &DeviceOrder| {
+        let (found, in_topology) = nvls::all_gather_order(settings, devices, hardware)
+            .or_else(|| nvls::reduce_scatter_order(settings, devices, hardware))?;
+        let in_log = at.filter(|at| at.line().is_some());
+        let evidence = in_topology.iter().chain(in_log).chain(run.event(LogEvent::NvlsAllGather));
+        let found = finding(found.severity(), found.code(), found.message(), evidence, found.fix());
+        Some(on_hosts(found, hosts.iter().copied()))
     };
     let worst = orders.iter().filter_map(check).rev().max_by_key(Finding::severity);
     let logged = run.misplaced_head.as_ref().filter(|_| nvls::may_gather_by_nvls(settings));
@@ -75,7 +87,7 @@ fn nvls_order(case: &Case) -> Option<Finding> {
                 Error,
                 nvls::CODE,
                 message,
-                [&logged.at].into_iter().chain(run.sign(Sign::NvlsAllGather)),
+                [&logged.at].into_iter().chain(run.event(LogEvent::NvlsAllGather)),
                 nvls::FIX,
             ))
         }
@@ -83,14 +95,18 @@ fn nvls_order(case: &Case) -> Option<Finding> {
     }
 }
 
-fn harmful_setting(case: &Case) -> Option<Finding> {
+fn harmful_setting(context: &Context) -> Option<Finding> {
     let unsets =
         |remedy: &&super::Remedy| remedy.parts.iter().all(|part| matches!(part, Change::Unset(_)));
-    let now = case.diagnosis.rings()?.gb_s;
-    let remedy =
-        case.diagnosis.remedies.iter().find(unsets).filter(|remedy| remedy.gb_s > HARMFUL * now)?;
+    let now = context.diagnosis.rings()?.gb_s;
+    let remedy = context
+        .diagnosis
+        .remedies
+        .iter()
+        .find(unsets)
+        .filter(|remedy| remedy.gb_s > MIN_HARM * now)?;
     let setting =
-        |part: &Change| if let Change::Unset(name) = part { case.setting(name) } else { None };
+        |part: &Change| if let Change::Unset(name) = part { context.setting(name) } else { None };
     let settings: Vec<_> = remedy.parts.iter().filter_map(setting).collect();
     let message = format!(
         "under {} the rings carry {} GB/s where they could carry {}",
@@ -107,10 +123,10 @@ fn harmful_setting(case: &Case) -> Option<Finding> {
     ))
 }
 
-fn few_channels(case: &Case) -> Option<Finding> {
-    let (rings, most) =
-        (case.diagnosis.rings()?, case.settings().number("NCCL_MAX_NCHANNELS")?.max(1));
-    let (setting, at) = case.setting("NCCL_MAX_NCHANNELS").filter(|_| most < rings.channels)?;
+fn few_channels(context: &Context) -> Option<Finding> {
+    let rings = context.diagnosis.rings()?;
+    let most = context.settings().number("NCCL_MAX_NCHANNELS")?.max(1);
+    let (setting, at) = context.setting("NCCL_MAX_NCHANNELS").filter(|_| most < rings.channels)?;
     let message = format!(
         "{setting} keeps {most} of the {} channels, so expect about {} GB/s of the {}",
         rings.channels,
@@ -126,13 +142,14 @@ fn few_channels(case: &Case) -> Option<Finding> {
     ))
 }
 
-fn mixed_software(case: &Case) -> Option<Finding> {
+fn mixed_software(context: &Context) -> Option<Finding> {
     // Names of devices and files may rightly differ between hosts, and so may one host's channels.
     let must_agree = |name: &str| {
         let own = ["NCCL_IB_HCA", "NCCL_SOCKET_IFNAME", "NCCL_MAX_NCHANNELS", "NCCL_MIN_NCHANNELS"];
-        !name.starts_with("NCCL_") || modelled().any(|known| known == name) && !own.contains(&name)
+        !name.starts_with("NCCL_")
+            || (modelled().any(|known| known == name) && !own.contains(&name))
     };
-    let mixed: Vec<_> = case
+    let mixed: Vec<_> = context
         .run()
         .variants
         .iter()
@@ -145,27 +162,37 @@ fn mixed_software(case: &Case) -> Option<Finding> {
     let difference = |(name, values): &(&String, &Vec<Variant>)| {
         format!("{name} is {}", values.iter().map(value).collect::<Vec<_>>().join(" but "))
     };
-    (!mixed.is_empty()).then(|| {
-        let message = format!("the ranks do not run alike: {}", mixed.iter().map(difference).collect::<Vec<_>>().join("; "));
-        let evidence = mixed.iter().flat_map(|(_, values)| values.iter().map(|variant| &variant.at));
-        finding(Warning, "mixed-software", message, evidence, "use one image, driver and environment on every host; if the files are of several runs, give one run's")
-    })
+    if mixed.is_empty() {
+        return None;
+    }
+    let differences = mixed.iter().map(difference).collect::<Vec<_>>().join("; ");
+    let message = format!("the ranks do not run alike: {differences}");
+    let fix = "use one image, driver and environment on every host; if the files are of several \
+               runs, give one run's";
+    let variants = || mixed.iter().flat_map(|(_, variants)| variants.iter());
+    let found =
+        finding(Warning, "mixed-software", message, variants().map(|variant| &variant.at), fix);
+    Some(found.with_hosts(variants().filter_map(|variant| variant.host.as_ref())))
 }
 
-fn nccl_warning(case: &Case) -> Option<Finding> {
-    let warnings = &case.run().warnings;
-    (!warnings.is_empty()).then(|| {
-        let said = some_of(warnings.iter().map(|warning| format!("\"{}\"", warning.value)), 4);
-        let fix = "start from the first warning in time, on any rank; later ones often only follow from it";
-        finding(Warning, "nccl-warning", format!("NCCL warned: {said}"), warnings.iter().map(|warning| &warning.at), fix)
-    })
+fn nccl_warning(context: &Context) -> Option<Finding> {
+    let run = context.run();
+    if run.warnings.is_empty() {
+        return None;
+    }
+    let texts = some_of(run.warnings.iter().map(|warning| format!("\"{}\"", warning.value)), 4);
+    let fix =
+        "start from the first warning in time, on any rank; later ones often only follow from it";
+    let evidence = run.warnings.iter().map(|warning| &warning.at);
+    let found = finding(Warning, "nccl-warning", format!("NCCL warned: {texts}"), evidence, fix);
+    Some(found.with_hosts(&run.warning_hosts))
 }
 
 /// The variables that the user did not give, and may not know of.
-fn overrides(case: &Case) -> Option<Finding> {
+fn overrides(context: &Context) -> Option<Finding> {
     let names = modelled().filter(|&name| name != VISIBLE_DEVICES).chain(crate::settings::NOTED);
-    let is_found = |name: &&str| case.run().settings.seen(name) == case.settings().seen(name);
-    let found: Vec<_> = names.filter(is_found).filter_map(|name| case.setting(name)).collect();
+    let is_found = |name: &&str| context.run().settings.seen(name) == context.settings().seen(name);
+    let found: Vec<_> = names.filter(is_found).filter_map(|name| context.setting(name)).collect();
     (!found.is_empty()).then(|| {
         let message = format!(
             "the run overrides NCCL's defaults with {}",

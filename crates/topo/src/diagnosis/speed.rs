@@ -1,4 +1,4 @@
-//! What benchmarks measured, set against what should be.
+//! Compares the bandwidth that benchmarks measured with what the hardware should give.
 
 use mesh::{
     Finding,
@@ -6,7 +6,7 @@ use mesh::{
 };
 use util::text::figure;
 
-use super::{Case, Findings, finding};
+use super::{Context, Findings, finding};
 use crate::{Benchmark, Gpu};
 
 /// Smaller collectives measure latency, not bandwidth.
@@ -19,12 +19,12 @@ const ONE_NIC: f64 = 10.0;
 const ANY_PCIE: f64 = 4.0;
 const ANY_NVLINK: f64 = 60.0;
 
-pub(super) fn findings(case: &Case) -> Findings {
-    vec![wrong_results(case), slow_benchmark(case), slow_network(case)]
+pub(super) fn findings(context: &Context) -> Findings {
+    vec![wrong_results(context), slow_benchmark(context), slow_network(context)]
 }
 
-fn wrong_results(case: &Case) -> Option<Finding> {
-    let wrong = case.run().wrong_results.as_ref()?;
+fn wrong_results(context: &Context) -> Option<Finding> {
+    let wrong = context.run().wrong_results.as_ref()?;
     let fix = "distrust this run and any training on these nodes; repeat it on halves of them, then with \
                NCCL_PROTO=^LL128, NCCL_NVLS_ENABLE=0 and NCCL_NET_GDR_LEVEL=LOC in turn";
     Some(finding(
@@ -36,90 +36,97 @@ fn wrong_results(case: &Case) -> Option<Finding> {
     ))
 }
 
-pub(super) fn too_small(case: &Case) -> Option<String> {
-    let largest = case.evidence.benchmarks.iter().map(|table| table.largest_bytes).max()?;
+/// The unknown to report if every benchmark stops at a size that measures only latency.
+pub(super) fn too_small(context: &Context) -> Option<String> {
+    let largest = context.evidence.benchmarks.iter().map(|table| table.largest_bytes).max()?;
     (largest < LARGE_BYTES).then(|| {
         format!("the bandwidth that the benchmark could reach, as it stops at {largest} bytes; run it to 1 GiB")
     })
 }
 
 /// What a table should reach.
-struct Yardstick {
+struct Expectation {
     /// Below this it is slow.
-    least: f64,
-    what: String,
-    /// Whether being below is surely a fault.
-    sure: bool,
+    min_gb_s: f64,
+    description: String,
+    /// Whether a slower result is certainly a fault.
+    is_certain: bool,
 }
 
-fn yardstick(case: &Case, table: &Benchmark) -> Option<Yardstick> {
+fn expectation(context: &Context, table: &Benchmark) -> Option<Expectation> {
     let devices = &table.devices;
     if devices.ranks == 1 {
         return None;
     }
     let nodes = match devices.hosts {
-        0 => case.diagnosis.nodes().max(devices.ranks.div_ceil(8)),
+        0 => context.diagnosis.nodes().max(devices.ranks.div_ceil(8)),
         hosts => hosts,
     };
     // All-to-all and send/receive do not run on rings, and a table without its name may be either.
     let on_rings = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"];
     let on_rings = table.collective.as_deref().is_some_and(|name| on_rings.contains(&name));
     if let Some(gb_s) =
-        ring_gb_s(case, nodes, devices.ranks.checked_div(devices.hosts)).filter(|_| on_rings)
+        ring_gb_s(context, nodes, devices.ranks.checked_div(devices.hosts)).filter(|_| on_rings)
     {
-        return Some(Yardstick {
-            least: HEALTHY * gb_s,
-            what: format!("the rings carry {}", figure(gb_s)),
-            sure: true,
+        return Some(Expectation {
+            min_gb_s: HEALTHY * gb_s,
+            description: format!("the rings carry {}", figure(gb_s)),
+            is_certain: true,
         });
     }
     let has_nvlink = ["SXM", "HBM3", "GH200", "GB200", "B200", "B300", "H200"]
         .iter()
         .any(|name| devices.model.contains(name));
-    let (least, what, sure) = match nodes {
+    let (min_gb_s, description, is_certain) = match nodes {
         2.. => (ONE_NIC, "one NIC of 100 Gb/s gives", has_nvlink || devices.model.is_empty()),
         _ if has_nvlink && devices.ranks > 2 && !devices.model.contains("NVL") => {
             (ANY_NVLINK, "NVLink gives these GPUs", true)
         }
         _ => (ANY_PCIE, "even PCIe 3.0 gives", false),
     };
-    Some(Yardstick { least, what: format!("{what} over {}", figure(least)), sure })
+    Some(Expectation {
+        min_gb_s,
+        description: format!("{description} over {}", figure(min_gb_s)),
+        is_certain,
+    })
 }
 
 /// The rings of a benchmark with `ranks` on each node, which may be another job than the one diagnosed.
-fn ring_gb_s(case: &Case, nodes: u32, ranks: Option<u32>) -> Option<f64> {
+fn ring_gb_s(context: &Context, nodes: u32, ranks: Option<u32>) -> Option<f64> {
     let recorded =
-        case.diagnosis.observed.as_ref().map(|rings| rings.gpus).filter(|&gpus| gpus > 0);
-    let gpus = case.rated_node().map(|node| node.gpus.len()).or(recorded);
+        context.diagnosis.observed.as_ref().map(|rings| rings.gpus).filter(|&gpus| gpus > 0);
+    let gpus = context.rated_node().map(|node| node.gpus.len()).or(recorded);
     let ranks = ranks.map(|ranks| ranks as usize);
-    if (nodes > 1) == (case.diagnosis.nodes() > 1)
+    if (nodes > 1) == (context.diagnosis.nodes() > 1)
         && ranks.zip(gpus).is_none_or(|(ranks, gpus)| ranks == gpus)
     {
-        return case.diagnosis.rings().map(|rings| rings.gb_s);
+        return context.diagnosis.rings().map(|rings| rings.gb_s);
     }
-    let node = case.rated_node()?;
+    let node = context.rated_node()?;
     let devices: Vec<u32> = node.gpus.get(..ranks.or(gpus)?)?.iter().map(Gpu::dev).collect();
     node.with_devices(&devices)
         .ok()?
-        .ring_gb_s(&case.settings().without(crate::settings::VISIBLE_DEVICES), nodes)
+        .ring_gb_s(&context.settings().without(crate::settings::VISIBLE_DEVICES), nodes)
 }
 
-fn slow_benchmark(case: &Case) -> Option<Finding> {
-    let tables = case.evidence.benchmarks.iter().filter(|table| table.largest_bytes >= LARGE_BYTES);
-    let judged = tables.filter_map(|table| Some((table, yardstick(case, table)?)));
-    let share = |(table, yardstick): &(&Benchmark, Yardstick)| table.busbw_gb_s / yardstick.least;
-    let (table, yardstick) =
+fn slow_benchmark(context: &Context) -> Option<Finding> {
+    let tables =
+        context.evidence.benchmarks.iter().filter(|table| table.largest_bytes >= LARGE_BYTES);
+    let judged = tables.filter_map(|table| Some((table, expectation(context, table)?)));
+    let share =
+        |(table, expectation): &(&Benchmark, Expectation)| table.busbw_gb_s / expectation.min_gb_s;
+    let (table, expectation) =
         judged.filter(|judged| share(judged) < 1.0).min_by(|a, b| share(a).total_cmp(&share(b)))?;
     let message = format!(
         "{} peaks at {} GB/s of bus bandwidth, where {}",
         table.collective.as_deref().unwrap_or("the benchmark"),
         figure(table.busbw_gb_s),
-        yardstick.what
+        expectation.description
     );
     let fix = "check the transport: run with NCCL_DEBUG=INFO and look for NET/Socket, a missing GDRDMA or SHM; \
                if it is right, test pairs of nodes to find a slow one";
     Some(finding(
-        if yardstick.sure { Warning } else { Note },
+        if expectation.is_certain { Warning } else { Note },
         "slow-benchmark",
         message,
         [&table.source],
@@ -127,16 +134,17 @@ fn slow_benchmark(case: &Case) -> Option<Finding> {
     ))
 }
 
-/// Without a topology, the speed of a channel still betrays the NIC.
-fn slow_network(case: &Case) -> Option<Finding> {
-    let rings = case
+/// Without a topology, the speed of a channel still shows that of its NIC.
+fn slow_network(context: &Context) -> Option<Finding> {
+    let rings = context
         .diagnosis
         .rings()
-        .filter(|rings| case.rated_node().is_none() && !rings.nics.is_empty())?;
+        .filter(|rings| context.rated_node().is_none() && !rings.nics.is_empty())?;
     let each = rings.gb_s / f64::from(rings.channels);
     (each <= 1.25 && !rings.is_fallback()).then(|| {
         let message = format!(
-            "the rings carry {} GB/s in all, {} each: the NICs are of 10 Gb/s or less, or report no speed and NCCL takes them for that",
+            "the rings carry {} GB/s in all, {} each: the NICs are of 10 Gb/s or less, or report \
+             no speed and NCCL takes them for that",
             figure(rings.gb_s),
             figure(each)
         );

@@ -4,9 +4,9 @@ use nvml_wrapper::{Device, Nvml, error::NvmlError, struct_wrappers::device::PciI
 
 use super::DriverGpu;
 
-const MOST_NVLINKS: u32 = 36;
+const MAX_NVLINKS: u32 = 36;
 
-/// None where there is no driver.
+/// The GPUs that NVML describes, or none if there is no driver.
 pub(super) fn gpus() -> Vec<DriverGpu> {
     let Ok(nvml) = Nvml::init() else { return Vec::new() };
     let gpu = |dev| describe(dev, &nvml.device_by_index(dev)?);
@@ -15,7 +15,7 @@ pub(super) fn gpus() -> Vec<DriverGpu> {
 
 fn describe(dev: u32, device: &Device) -> Result<DriverGpu, NvmlError> {
     let capability = device.cuda_compute_capability()?;
-    let links = (0..MOST_NVLINKS).map(|link| device.link_wrapper_for(link));
+    let links = (0..MAX_NVLINKS).map(|link| device.link_wrapper_for(link));
     let active = links.filter(|link| link.is_active().unwrap_or(false));
     Ok(DriverGpu {
         dev,
@@ -28,7 +28,7 @@ fn describe(dev: u32, device: &Device) -> Result<DriverGpu, NvmlError> {
     })
 }
 
-/// As sysfs spells it.
+/// The bus id as sysfs spells it.
 fn bus_id(pci: &PciInfo) -> String {
     format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device)
 }

@@ -9,7 +9,7 @@ use super::DriverGpu;
 use crate::{
     Gpu, Nic, Part, PartKind, Source, Topology,
     source::excerpt,
-    topology::{Basis, Maker, Nvlink, Peer, UNLIMITED, Uplink},
+    topology::{Basis, CpuVendor, Nvlink, Peer, UNLIMITED, Uplink},
 };
 
 const NVIDIA: u16 = 0x10de;
@@ -21,28 +21,31 @@ const C2C_GB_S: f64 = 223.0;
 /// The machine whose file system starts at `root`, if it has an NVIDIA GPU.
 pub(super) fn read(root: &Path, gpus: &[DriverGpu], at: &Source) -> Option<Topology> {
     let basis = if gpus.is_empty() { Basis::Template } else { Basis::Full };
-    let mut walker = Walker { root, node: Topology::new(basis, at.clone()), maker: maker(root) };
+    let mut tree =
+        TreeBuilder { root, node: Topology::new(basis, at.clone()), cpu_vendor: cpu_vendor(root) };
     let devices = root.join("sys/bus/pci/devices");
     if gpus.is_empty() {
         let is_gpu = |device: &PathBuf| {
             id(device, "vendor") == NVIDIA && text(device, "class").starts_with("0x03")
         };
         for device in entries(&devices).into_iter().filter(is_gpu) {
-            walker.device(&device, PartKind::Gpu);
+            tree.device(&device, PartKind::Gpu);
         }
     }
     let is_grace = text(root, "sys/devices/soc0/soc_id").starts_with(GRACE);
     for gpu in gpus {
-        let part = walker
+        let part = tree
             .device(&devices.join(&gpu.bus_id), PartKind::Gpu)
-            .or_else(|| walker.loose(PartKind::Gpu, &gpu.bus_id))?;
+            .or_else(|| tree.unplaced_device(PartKind::Gpu, &gpu.bus_id))?;
         let mut added = Gpu::new(gpu.dev, part, at.clone());
-        (added.sm, added.sm_is_stated, added.gpudirect) = (Some(gpu.sm), true, !gpu.is_geforce);
+        added.sm = Some(gpu.sm);
+        added.sm_is_stated = true;
+        added.gpudirect = !gpu.is_geforce;
         added.c2c_gb_s = (is_grace && gpu.sm >= 90).then_some(C2C_GB_S);
-        walker.node.add_gpu(added).ok()?;
+        tree.node.add_gpu(added).ok()?;
     }
-    let parts: Vec<usize> = walker.node.gpus.iter().map(Gpu::part).collect();
-    for (added, gpu) in walker.node.gpus.iter_mut().zip(gpus) {
+    let parts: Vec<usize> = tree.node.gpus.iter().map(Gpu::part).collect();
+    for (added, gpu) in tree.node.gpus.iter_mut().zip(gpus) {
         let peer = |far: &String| match gpus.iter().position(|other| other.bus_id == *far) {
             Some(other) => Peer::Gpu(parts[other]),
             None if !far.is_empty() && text(&devices.join(far), "class").starts_with("0x03") => {
@@ -53,10 +56,11 @@ pub(super) fn read(root: &Path, gpus: &[DriverGpu], at: &Source) -> Option<Topol
         added.nvlinks =
             gpu.nvlinks.iter().map(|far| Nvlink { peer: peer(far), count: 1 }).collect();
     }
-    walker.nics();
-    (walker.node.devices_per_node() > 0).then_some(walker.node)
+    tree.nics();
+    (tree.node.devices_per_node() > 0).then_some(tree.node)
 }
 
+/// The trimmed contents of a file, or nothing if it cannot be read.
 fn text(folder: &Path, file: &str) -> String {
     fs::read_to_string(folder.join(file)).unwrap_or_default().trim().to_owned()
 }
@@ -77,17 +81,23 @@ fn name(path: &Path) -> String {
     excerpt(&path.file_name().unwrap_or_default().to_string_lossy())
 }
 
+/// Whether a folder is named like a bus id, as in `0000:3b:00.0`.
 fn is_pci(path: &Path) -> bool {
     matches!(name(path).as_bytes(), [first, .., b':', _, _, b':', _, _, b'.', _] if first.is_ascii_hexdigit())
 }
 
-fn maker(root: &Path) -> Maker {
+fn cpu_vendor(root: &Path) -> CpuVendor {
     let info = text(root, "proc/cpuinfo");
     let pairs = || info.lines().filter_map(|line| line.split_once(':'));
     let field =
         |name| pairs().find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim());
     let number = |name| field(name).parse().unwrap_or(0);
-    Maker::new(std::env::consts::ARCH, field("vendor_id"), number("cpu family"), number("model"))
+    CpuVendor::new(
+        std::env::consts::ARCH,
+        field("vendor_id"),
+        number("cpu family"),
+        number("model"),
+    )
 }
 
 /// The slower of a device and the port above it. An idle GPU lowers its speed but not its width, so
@@ -108,13 +118,13 @@ fn uplink(device: &Path) -> Uplink {
     known.min_by(|a, b| a.gb_s().total_cmp(&b.gb_s())).unwrap_or(Uplink::UNKNOWN)
 }
 
-struct Walker<'a> {
+struct TreeBuilder<'a> {
     root: &'a Path,
     node: Topology,
-    maker: Maker,
+    cpu_vendor: CpuVendor,
 }
 
-impl Walker<'_> {
+impl TreeBuilder<'_> {
     fn find_or_add(&mut self, part: Part) -> Option<usize> {
         let known = self
             .node
@@ -127,7 +137,7 @@ impl Walker<'_> {
     fn cpu(&mut self, numa: String) -> Option<usize> {
         let numa = if numa.is_empty() { "-1".to_owned() } else { numa };
         let mut cpu = Part::new(PartKind::Cpu, numa, None, self.node.at.clone());
-        cpu.cpu.maker = self.maker;
+        cpu.cpu.vendor = self.cpu_vendor;
         self.find_or_add(cpu)
     }
 
@@ -151,7 +161,7 @@ impl Walker<'_> {
     }
 
     /// Adds a device that sysfs does not place.
-    fn loose(&mut self, kind: PartKind, id: &str) -> Option<usize> {
+    fn unplaced_device(&mut self, kind: PartKind, id: &str) -> Option<usize> {
         let cpu = self
             .node
             .parts
@@ -174,7 +184,7 @@ impl Walker<'_> {
     ) -> Option<()> {
         let card = self
             .device(&interface.join("device"), PartKind::Card)
-            .or_else(|| self.loose(PartKind::Card, ""))?;
+            .or_else(|| self.unplaced_device(PartKind::Card, ""))?;
         let nic =
             Nic::new(self.node.nics.len() as u32, name(interface), card, self.node.at.clone());
         self.node.add_nic(Nic { port, gb_s, gpudirect, ..nic }).ok()
@@ -245,8 +255,8 @@ mod tests {
             (4, "0x030200", "0x10de", "8"),
             (5, "0x020700", "0x15b3", "16"),
         ] {
-            let (port, bus_id) =
-                (switch.join(format!("0000:02:0{slot}.0")), format!("0000:0{slot}:00.0"));
+            let port = switch.join(format!("0000:02:0{slot}.0"));
+            let bus_id = format!("0000:0{slot}:00.0");
             write(&port, &[("max_link_speed", "16.0 GT/s PCIe")]);
             let link = [("max_link_speed", "32.0 GT/s PCIe"), ("current_link_width", lanes)];
             write(

@@ -1,4 +1,4 @@
-//! Text as editors and terminals save it, a line at a time.
+//! Splits a stream into lines, whatever their ends and however long they are.
 
 use std::{
     borrow::Cow,
@@ -102,17 +102,17 @@ pub(super) fn without_escapes(line: &[u8]) -> Cow<'_, [u8]> {
         return Cow::Borrowed(line);
     }
     let mut pieces = line.split(|&byte| byte == 0x1b);
-    let mut plain = pieces.next().unwrap_or_default().to_vec();
+    let mut stripped = pieces.next().unwrap_or_default().to_vec();
     for piece in pieces {
         let end = piece.iter().position(u8::is_ascii_alphabetic).filter(|_| piece[0] == b'[');
-        plain.extend(&piece[end.map_or(0, |end| end + 1)..]);
+        stripped.extend(&piece[end.map_or(0, |end| end + 1)..]);
     }
-    plain.dedup_by(|next, previous| {
+    stripped.dedup_by(|next, previous| {
         let is_space = [*previous, *next] == NO_BREAK_SPACE;
         if is_space {
             *previous = b' ';
         }
         is_space
     });
-    Cow::Owned(plain)
+    Cow::Owned(stripped)
 }

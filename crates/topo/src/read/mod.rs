@@ -1,4 +1,4 @@
-//! Tells what a text holds by its content, and reads each part of it in one pass.
+//! Finds out from its content what a file holds, and reads each part of it in one pass.
 //!
 //! A pasted terminal or issue can hold several kinds, with anything between them.
 
@@ -18,7 +18,7 @@ use util::text::quoted;
 
 use crate::{Evidence, FileKind, Source, TopoError, source::Seen};
 
-const EXPECTED: &str = "expected plain text in UTF-8: NCCL's topology or graph XML, a log made with \
+const EXPECTED: &str = "plain text in UTF-8: NCCL's topology or graph XML, a log made with \
                         NCCL_DEBUG=INFO, the output of `nvidia-smi topo -m`, or a table of nccl-tests";
 
 /// Adds what `reader` holds to `evidence`, and says what that was.
@@ -47,12 +47,14 @@ pub(crate) fn read(
     scanner.finish()
 }
 
+/// Offers each line to the readers of the different kinds, in turn.
 struct Scanner<'a> {
     file: &'a Source,
     evidence: &'a mut Evidence,
     kinds: Vec<FileKind>,
-    /// To show in a refusal.
+    /// The first line that is not blank, to show if the file holds nothing that is known.
     first_words: Option<Seen<String>>,
+    /// The line of the first DOCTYPE or entity declaration.
     doctype: Option<u64>,
     /// The XML document that is being collected.
     xml: Option<xml::Document>,
@@ -93,11 +95,9 @@ impl Scanner<'_> {
             }
         }
         if line.continues {
-            let problem = format!(
-                "the line is longer than the limit of {} MiB; {EXPECTED}",
-                MAX_LINE_BYTES >> 20
-            );
-            return Err(TopoError::malformed(at(), problem));
+            let problem =
+                format!("the line is longer than the limit of {} MiB", MAX_LINE_BYTES >> 20);
+            return Err(TopoError::malformed(at(), problem, EXPECTED));
         }
         if (self.smi.is_open() || self.gpu_column.find(&bytes).is_some())
             && self.smi.line(&String::from_utf8_lossy(&bytes), at())?
@@ -131,7 +131,7 @@ impl Scanner<'_> {
         let Self { file, evidence, mut kinds, first_words, log, smi, tables, .. } = self;
         kinds.extend(log.is_log().then_some(FileKind::Log));
         log.finish(&mut evidence.run);
-        let lookalike = smi.lookalike();
+        let near_miss = smi.near_miss();
         for topology in smi.finish()? {
             evidence.add_topology(topology);
             kinds.push(FileKind::Matrix);
@@ -143,13 +143,17 @@ impl Scanner<'_> {
         if !kinds.is_empty() {
             return Ok(kinds);
         }
-        Err(lookalike.or(header_only).unwrap_or_else(|| match first_words {
+        if let Some(error) = near_miss.or(header_only) {
+            return Err(error);
+        }
+        Err(match first_words {
             Some(Seen { value, at }) => TopoError::malformed(
                 at,
-                format!("the file starts with {}; {EXPECTED}", quoted(&value)),
+                format!("the file starts with {}", quoted(&value)),
+                EXPECTED,
             ),
-            None => TopoError::malformed(file.on_line(1), format!("the file is empty; {EXPECTED}")),
-        }))
+            None => TopoError::malformed(file.on_line(1), "the file is empty", EXPECTED),
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The matrix of `nvidia-smi topo -m`.
 
+use std::collections::HashMap;
+
 use util::text::quoted;
 
 use crate::{
@@ -24,6 +26,7 @@ struct Matrix {
     columns: Vec<String>,
     gpus: usize,
     rows: Vec<(Vec<Cell>, Source)>,
+    /// The lines since the header that were no rows.
     lines_since: u32,
 }
 
@@ -31,7 +34,8 @@ struct Matrix {
 pub(super) struct Reader {
     open: Option<Matrix>,
     done: Vec<Topology>,
-    lookalike: Option<(Source, &'static str)>,
+    /// Where a table of `nvidia-smi topo -p2p` was seen, which looks much like the matrix.
+    p2p_table: Option<Source>,
 }
 
 impl Reader {
@@ -49,19 +53,18 @@ impl Reader {
         }
         if let Some(matrix) = &mut self.open {
             match matrix.row(&words, &at)? {
-                Row::Taken => return Ok(true),
-                Row::PeerStatus => {
-                    let why = "this is the table of `nvidia-smi topo -p2p`, which gives no paths; \
-                               expected that of `nvidia-smi topo -m`";
-                    (self.open, self.lookalike) = (None, Some((at, why)));
+                Row::Added => return Ok(true),
+                Row::P2pStatus => {
+                    self.open = None;
+                    self.p2p_table = Some(at);
                     return Ok(true);
                 }
-                Row::Foreign if matrix.rows.is_empty() => self.open = None,
-                Row::Foreign if matrix.lines_since > LEGEND_LINES => self.close()?,
-                Row::Foreign => {}
+                Row::Other if matrix.rows.is_empty() => self.open = None,
+                Row::Other if matrix.lines_since > LEGEND_LINES => self.close()?,
+                Row::Other => {}
             }
         }
-        let Some(matrix) = Matrix::headed(&words, at) else { return Ok(false) };
+        let Some(matrix) = Matrix::from_header(&words, at) else { return Ok(false) };
         self.close()?;
         self.open = Some(matrix);
         Ok(true)
@@ -75,12 +78,14 @@ impl Reader {
         Ok(())
     }
 
-    /// Why a file that holds nothing else is of no use.
-    pub fn lookalike(&self) -> Option<TopoError> {
-        let cut = self.open.as_ref().map(|matrix| {
-            (matrix.at.clone(), "the matrix is cut after its header; expected the row of GPU0")
-        });
-        self.lookalike.clone().or(cut).map(|(at, why)| TopoError::malformed(at, why))
+    /// The error for a file that holds only something like a matrix.
+    pub fn near_miss(&self) -> Option<TopoError> {
+        if let Some(at) = self.p2p_table.clone() {
+            let problem = "this is the table of `nvidia-smi topo -p2p`, which gives no paths";
+            return Some(TopoError::malformed(at, problem, "that of `nvidia-smi topo -m`"));
+        }
+        let at = self.open.as_ref()?.at.clone();
+        Some(TopoError::malformed(at, "the matrix is cut after its header", "the row of GPU0"))
     }
 
     pub fn finish(mut self) -> Result<Vec<Topology>, TopoError> {
@@ -89,10 +94,11 @@ impl Reader {
     }
 }
 
+/// What a line after a matrix's header turned out to be.
 enum Row {
-    Taken,
-    PeerStatus,
-    Foreign,
+    Added,
+    P2pStatus,
+    Other,
 }
 
 fn gpu_number(word: &str) -> Option<u32> {
@@ -112,7 +118,7 @@ fn cell(word: &str) -> Option<Cell> {
 }
 
 impl Matrix {
-    fn headed(words: &[&str], at: Source) -> Option<Self> {
+    fn from_header(words: &[&str], at: Source) -> Option<Self> {
         let start = words.iter().take(4).position(|&word| word == "GPU0")?;
         let names = words[start..].iter().take_while(|word| !["CPU", "NUMA", "GPU"].contains(word));
         let columns: Vec<String> =
@@ -123,7 +129,8 @@ impl Matrix {
     }
 
     fn row(&mut self, words: &[&str], at: &Source) -> Result<Row, TopoError> {
-        let (next, width) = (self.rows.len(), self.columns.len());
+        let next = self.rows.len();
+        let width = self.columns.len();
         let start = self
             .columns
             .get(next)
@@ -136,6 +143,7 @@ impl Matrix {
                 return Err(self.missing_row(at));
             }
             self.lines_since += 1;
+            // The legend has lines such as `NIC0: mlx5_0`.
             if let [.., label, name] = words
                 && let Some(column) = self
                     .columns
@@ -145,34 +153,35 @@ impl Matrix {
             {
                 *column = excerpt(name);
             }
-            return Ok(Row::Foreign);
+            return Ok(Row::Other);
         };
         if cells.iter().any(|word| ["OK", "NS", "CNS", "GNS", "TNS"].contains(word)) {
-            return Ok(Row::PeerStatus);
+            return Ok(Row::P2pStatus);
         }
         let row: Vec<Cell> = cells.iter().take(width).map_while(|word| cell(word)).collect();
-        let stray =
+        // `X` stands on the diagonal, and nowhere else.
+        let is_misplaced =
             |(column, cell): (usize, &Cell)| (cell.kind == PathType::Loc) != (column == next);
-        if let Some(column) =
-            row.iter().enumerate().position(stray).or((row.len() < width).then_some(row.len()))
-        {
+        let first_unreadable = (row.len() < width).then_some(row.len());
+        if let Some(column) = row.iter().enumerate().position(is_misplaced).or(first_unreadable) {
             let found = cells.get(column).map_or_else(|| "nothing".to_owned(), |word| quoted(word));
             let expected = if column == next { "X" } else { "NV#, PIX, PXB, PHB, NODE or SYS" };
-            let (row, column) = (&self.columns[next], &self.columns[column]);
-            let problem =
-                format!("the row of {row} has {found} under {column}; expected {expected}");
-            return Err(TopoError::malformed(at.clone(), problem));
+            let problem = format!(
+                "the row of {} has {found} under {}",
+                self.columns[next], self.columns[column]
+            );
+            return Err(TopoError::malformed(at.clone(), problem, expected));
         }
         self.rows.push((row, at.clone()));
-        Ok(Row::Taken)
+        Ok(Row::Added)
     }
 
     fn missing_row(&self, at: &Source) -> TopoError {
         let label = &self.columns[self.rows.len()];
-        TopoError::malformed(at.clone(), format!("the matrix is cut; expected the row of {label}"))
+        TopoError::malformed(at.clone(), "the matrix is cut", format!("the row of {label}"))
     }
 
-    /// Between two columns. Rows of NICs may be missing.
+    /// The path type between two columns. Rows of NICs may be missing.
     fn kind(&self, a: usize, b: usize) -> PathType {
         let stated = |a: usize, b: usize| Some(self.rows.get(a)?.0[b].kind);
         stated(a, b).or(stated(b, a)).unwrap_or(PathType::Dis)
@@ -206,16 +215,11 @@ impl Matrix {
             node.add_gpu(gpu)?;
         }
         for (dev, at) in (0..).zip(self.gpus..self.columns.len()) {
-            // Without the legend, a column is only numbered.
-            let is_label = |name: &&String| {
-                name.strip_prefix("NIC").is_some_and(|it| it.parse::<u32>().is_ok())
-            };
-            let nic = Nic::new(
-                dev,
-                Some(&self.columns[at]).filter(|name| !is_label(name)).cloned().unwrap_or_default(),
-                parts[at],
-                node.parts[parts[at]].at.clone(),
-            );
+            // Without the legend, a column is only numbered, as in `NIC0`.
+            let column = &self.columns[at];
+            let is_numbered = column.strip_prefix("NIC").is_some_and(|n| n.parse::<u32>().is_ok());
+            let name = if is_numbered { String::new() } else { column.clone() };
+            let nic = Nic::new(dev, name, parts[at], node.parts[parts[at]].at.clone());
             node.add_nic(Nic { port: 1, ..nic })?;
         }
         node.stated = vec![vec![PathType::Dis; node.parts.len()]; node.parts.len()];
@@ -234,31 +238,37 @@ impl Matrix {
         let mut cpus = within(PathType::Phb);
         let numa_hidden =
             |a: usize| a < self.gpus && (0..count).all(|b| self.kind(a, b) <= PathType::Nvl);
-        (0..count).filter(|&a| numa_hidden(a)).for_each(|a| cpus[a] = 0);
-        let [outer, inner] = [PathType::Pxb, PathType::Pix].map(within);
+        for column in (0..count).filter(|&column| numa_hidden(column)) {
+            cpus[column] = 0;
+        }
+        let outer = within(PathType::Pxb);
+        let inner = within(PathType::Pix);
         let size =
             |firsts: &[usize], a: usize| firsts.iter().filter(|&&first| first == firsts[a]).count();
-        let (mut made, mut parts) = (std::collections::HashMap::new(), Vec::new());
+        // The part that was made for each level and component.
+        let mut made = HashMap::new();
+        let mut parts = Vec::new();
         for column in 0..count {
             let at = self.rows.get(column).map_or(&self.at, |(_, at)| at);
-            let mut parent = None;
+            // The column's component on each level that it has: a CPU, and up to two switches.
             let levels = [
                 Some(cpus[column]),
                 (size(&outer, column) > size(&inner, column)).then_some(outer[column]),
                 (size(&inner, column) > 1).then_some(inner[column]),
             ];
-            for (level, first) in
-                levels.into_iter().enumerate().filter(|(_, first)| first.is_some())
-            {
+            let mut parent = None;
+            for (level, component) in levels.into_iter().enumerate() {
+                let Some(component) = component else { continue };
                 let (kind, id) = match level {
                     0 => (PartKind::Cpu, node.parts_of(PartKind::Cpu).count().to_string()),
                     _ => (PartKind::Switch, String::new()),
                 };
-                parent = Some(match made.get(&(level, first)) {
+                let part = match made.get(&(level, component)) {
                     Some(&part) => part,
                     None => node.add(Part::new(kind, id, parent, at.clone()))?,
-                });
-                made.extend(parent.map(|part| ((level, first), part)));
+                };
+                made.insert((level, component), part);
+                parent = Some(part);
             }
             let kind = if column < self.gpus { PartKind::Gpu } else { PartKind::Card };
             parts.push(node.add(Part::new(kind, String::new(), parent, at.clone()))?);

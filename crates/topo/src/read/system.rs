@@ -6,23 +6,24 @@ use super::xml::Element;
 use crate::{
     Gpu, Nic, Part, PartKind, TopoError, Topology,
     source::excerpt,
-    topology::{Basis, Maker, Nvlink, Peer, Uplink},
+    topology::{Basis, CpuVendor, Nvlink, Peer, Uplink},
 };
 
 pub(super) fn read(root: &Element) -> Result<Topology, TopoError> {
     let Some(first) = root.named("cpu").next() else {
-        return Err(root.refuse("holds no <cpu>; expected NCCL's topology XML"));
+        return Err(root.refuse("holds no <cpu>", "NCCL's topology XML"));
     };
     let node = Topology::new(Basis::Full, root.at.clone());
     let mut reader = Reader { node, ranked: Vec::new() };
+    // A dump from an NVLink domain has the CPUs of several hosts. Only the first host is read.
     let host = first.text("host_hash");
     let mut other_hosts = BTreeSet::new();
     for cpu in root.named("cpu") {
-        match cpu.text("host_hash") {
-            other if other != host && !other.is_empty() && !host.is_empty() => {
-                _ = other_hosts.insert(other)
-            }
-            _ => reader.cpu(cpu)?,
+        let its_host = cpu.text("host_hash");
+        if its_host == host || its_host.is_empty() || host.is_empty() {
+            reader.cpu(cpu)?;
+        } else {
+            other_hosts.insert(its_host);
         }
     }
     reader.node.other_hosts = other_hosts.len() as u32;
@@ -39,7 +40,7 @@ impl<'a> Reader<'a> {
     fn cpu(&mut self, cpu: &'a Element) -> Result<(), TopoError> {
         let number = |name| cpu.integer(name).map(Option::unwrap_or_default);
         let mut part = Part::new(PartKind::Cpu, excerpt(cpu.text("numaid")), None, cpu.at.clone());
-        part.cpu.maker = Maker::new(
+        part.cpu.vendor = CpuVendor::new(
             cpu.text("arch"),
             cpu.text("vendor"),
             number("familyid")?,
@@ -81,7 +82,7 @@ impl<'a> Reader<'a> {
                 ("gpu", PartKind::Gpu | PartKind::Other) => self.gpu(child, at)?,
                 ("nic", PartKind::Card) => self.nets(child, at)?,
                 ("gpu" | "nic", _) => {
-                    return Err(child.refuse("is out of place; expected it in a <pci> of its own"));
+                    return Err(child.refuse("is out of place", "it in a <pci> of its own"));
                 }
                 _ => {}
             }
@@ -101,9 +102,7 @@ impl<'a> Reader<'a> {
         if let Some(twin) =
             self.node.gpus.iter().find(|twin| twin.dev == gpu.dev || twin.part == part)
         {
-            return Err(
-                element.refuse(&format!("repeats the GPU at {}; expected each once", twin.at))
-            );
+            return Err(element.refuse(&format!("repeats the GPU at {}", twin.at), "each once"));
         }
         gpu.sm = Some(element.required("sm", element.integer("sm")?)?);
         gpu.sm_is_stated = true;
@@ -131,6 +130,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    /// Adds the NVLinks, whose far ends are only now known, and puts the GPUs in rank order.
     fn finish(self) -> Result<Topology, TopoError> {
         let Self { mut node, ranked } = self;
         let part_of: HashMap<&str, usize> =

@@ -14,14 +14,14 @@ use crate::{
 const MAX_TABLES: usize = 256;
 /// Rows are looked for in this many lines after a header, a row or the start of the file. Beyond
 /// that, a long log is not split into words.
-const PATIENCE: u32 = 2000;
-const LONGEST_ROW: usize = 512;
+const MAX_LINES_AFTER_HEADER: u32 = 2000;
+const MAX_ROW_BYTES: usize = 512;
 
 /// One table of a benchmark.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Benchmark {
-    /// Such as `all_reduce`, if the table names it or its figures betray it.
+    /// Such as `all_reduce`, if the table names it or its figures show it.
     pub collective: Option<String>,
     /// The best bus bandwidth in GB/s.
     pub busbw_gb_s: f64,
@@ -45,7 +45,7 @@ impl Benchmark {
     }
 }
 
-/// What the list above a table says.
+/// What the list of devices above a table says.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Devices {
     pub ranks: u32,
@@ -54,12 +54,13 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
-    /// A pasted table often has its list cut or left out.
+    /// Takes note that at least `ranks` ran. A pasted table often has its list cut or left out.
     fn raise_to(&mut self, ranks: u32) {
         match self.ranks.checked_div(self.hosts) {
             None => self.ranks = self.ranks.max(ranks),
             Some(each) if ranks / each > self.hosts => {
-                (self.hosts, self.ranks) = (ranks / each, ranks / each * each);
+                self.hosts = ranks / each;
+                self.ranks = self.hosts * each;
             }
             Some(_) => {}
         }
@@ -68,8 +69,10 @@ impl Devices {
 
 pub(super) struct Reader {
     file: Source,
-    words: [Finder<'static>; 2],
-    patience: u32,
+    /// Text that marks a heading, which is looked for in every line.
+    markers: [Finder<'static>; 2],
+    /// How many more lines are split into words.
+    lines_left: u32,
     /// What the next table's heading has said so far.
     collective: Option<String>,
     devices: Devices,
@@ -77,7 +80,7 @@ pub(super) struct Reader {
     payload_bytes: u64,
     header: Option<u64>,
     /// The start of a row that a line of the log broke into.
-    broken: Option<(String, u64)>,
+    partial_row: Option<(String, u64)>,
     open: Option<Benchmark>,
     done: Vec<Benchmark>,
     wrong: Option<Seen<String>>,
@@ -88,14 +91,14 @@ impl Reader {
     pub fn new(file: &Source) -> Self {
         Self {
             file: file.clone(),
-            words: [Finder::new("# "), Finder::new("bandwidth of ")],
-            patience: PATIENCE,
+            markers: [Finder::new("# "), Finder::new("bandwidth of ")],
+            lines_left: MAX_LINES_AFTER_HEADER,
             collective: None,
             devices: Devices::default(),
             hosts: BTreeSet::new(),
             payload_bytes: 0,
             header: None,
-            broken: None,
+            partial_row: None,
             open: None,
             done: Vec::new(),
             wrong: None,
@@ -103,8 +106,8 @@ impl Reader {
         }
     }
 
-    /// Takes what stood before `NCCL` in a log record. The word before the process id is, or runs
-    /// into, the record's host.
+    /// Reads the start of a row that a log record broke into. `before` is all that stood before `NCCL`.
+    /// Its last word has run into the record's host name, so it is dropped.
     pub fn interrupted(&mut self, before: &[u8], line: u64) {
         if self.header.is_some()
             && let Some((before, ..)) =
@@ -116,10 +119,10 @@ impl Reader {
     }
 
     pub fn line(&mut self, bytes: &[u8], line: u64) {
-        self.patience = self.patience.saturating_sub(1);
+        self.lines_left = self.lines_left.saturating_sub(1);
         let expected =
-            self.patience > 0 || self.words.iter().any(|word| word.find(bytes).is_some());
-        if !expected || bytes.len() > LONGEST_ROW {
+            self.lines_left > 0 || self.markers.iter().any(|marker| marker.find(bytes).is_some());
+        if !expected || bytes.len() > MAX_ROW_BYTES {
             return;
         }
         let Ok(text) = str::from_utf8(bytes) else { return };
@@ -128,7 +131,7 @@ impl Reader {
             false => super::cells(text).collect(),
         };
         if self.heading(&words, line) || self.row(&words, line) {
-            self.patience = PATIENCE;
+            self.lines_left = MAX_LINES_AFTER_HEADER;
         }
     }
 
@@ -145,7 +148,8 @@ impl Reader {
             }
             ["Using", "devices", ..] => {
                 self.close();
-                (self.devices, self.hosts) = Default::default();
+                self.devices = Devices::default();
+                self.hosts.clear();
             }
             ["size", "count", ref rest @ ..] if rest.contains(&"busbw") => {
                 self.close();
@@ -210,16 +214,16 @@ impl Reader {
         self.hosts.clear();
     }
 
-    /// Says whether the words start a row, or go on with a broken one.
+    /// Says whether the words start a row, or continue a partial one.
     fn row(&mut self, words: &[&str], line: u64) -> bool {
         let is_start = |words: &[&str]| {
             let types = ["int", "uint", "float", "half", "double", "bfloat", "f8e", "fp8", "char"];
             words[..2].iter().all(|word| word.parse::<u64>().is_ok())
                 && types.iter().any(|name| words[2].starts_with(name))
         };
-        match (words.windows(3).position(is_start), self.broken.take()) {
+        match (words.windows(3).position(is_start), self.partial_row.take()) {
             (Some(start), _) => self.results(&words[start..], line),
-            (None, Some((head, line))) if head.len() < LONGEST_ROW => {
+            (None, Some((head, line))) if head.len() < MAX_ROW_BYTES => {
                 let words: Vec<&str> = head.split(' ').chain(words.iter().copied()).collect();
                 self.results(&words, line);
             }
@@ -232,7 +236,8 @@ impl Reader {
     /// a time, then the size divided by it, then the bus bandwidth and the count of wrong values.
     fn results(&mut self, words: &[&str], line: u64) {
         let bytes: u64 = words[0].parse().unwrap_or(0);
-        let (mut at, mut results) = (3, 0);
+        let mut at = 3;
+        let mut results = 0;
         while let Some([time, algbw, busbw, rest @ ..]) = words.get(at..) {
             let figures = [time, algbw, busbw].map(|word| bandwidth(word));
             at += 1;
@@ -242,7 +247,8 @@ impl Reader {
             {
                 continue;
             }
-            (at, results) = (at + 3, results + 1);
+            at += 3;
+            results += 1;
             let reduces = ["sum", "prod", "max", "min", "avg"].contains(&words[3]);
             let guess = match bus / algorithm {
                 _ if !reduces || algorithm < 1.0 => None,
@@ -261,8 +267,9 @@ impl Reader {
                 );
             }
         }
+        // A whole row has a result out of place and one in place.
         if results < 2 {
-            self.broken = Some((words.join(" "), line));
+            self.partial_row = Some((words.join(" "), line));
         }
     }
 
@@ -283,19 +290,25 @@ impl Reader {
         table.collective = table.collective.take().or(guess.map(str::to_owned));
         table.largest_bytes = table.largest_bytes.max(bytes);
         if busbw_gb_s > table.busbw_gb_s {
-            (table.busbw_gb_s, table.bytes, table.source) = (busbw_gb_s, bytes, source);
+            table.busbw_gb_s = busbw_gb_s;
+            table.bytes = bytes;
+            table.source = source;
         }
     }
 
     fn close(&mut self) {
-        self.broken = None;
+        self.partial_row = None;
         self.done.extend(self.open.take().filter(|_| self.done.len() < MAX_TABLES));
     }
 
-    /// Why a file that holds nothing else is of no use.
+    /// The error for a file that holds only the header of a table.
     pub fn header_only(&self) -> Option<TopoError> {
-        let why = "the table is cut after its header; expected rows of sizes and bandwidths";
-        self.header.map(|line| TopoError::malformed(self.file.on_line(line), why))
+        let at = self.file.on_line(self.header?);
+        Some(TopoError::malformed(
+            at,
+            "the table is cut after its header",
+            "rows of sizes and bandwidths",
+        ))
     }
 
     /// Says whether there was a table.

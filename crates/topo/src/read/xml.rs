@@ -9,6 +9,8 @@ use util::text::quoted;
 
 use crate::{Source, TopoError, source::excerpt};
 
+const ONE_NODE: &str = "the file of one node";
+
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
 /// Keeps the tree of a file within the size limit to a few times that size.
@@ -45,14 +47,14 @@ impl Document {
         let searched = self.text.len().saturating_sub(self.end_tag.len());
         self.text.push(if line > self.line { b'\n' } else { b'\r' });
         if line == self.line && self.text.len() > super::MAX_LINE_BYTES {
-            // The pieces of one long line may part in the middle of a word.
+            // A line over the limit comes in pieces, which may end in the middle of a word.
             self.text.pop();
         }
         self.line = line;
         self.text.extend(bytes);
         if self.text.len() > MAX_BYTES {
             let problem = format!("the XML is larger than the limit of {} MiB", MAX_BYTES >> 20);
-            return Err(TopoError::malformed(self.start.on_line(line), problem));
+            return Err(TopoError::malformed(self.start.on_line(line), problem, ONE_NODE));
         }
         Ok(memmem::find(&self.text[searched..], self.end_tag.as_bytes()).is_some())
     }
@@ -63,9 +65,12 @@ impl Document {
             String::from_utf8_lossy(&self.text).replace('\u{a0}', " ").replace(['“', '”'], "\"");
         let mut reader = Reader::from_str(&text);
         reader.config_mut().allow_dangling_amp = true;
-        let (mut line, mut counted) = (self.start.line().unwrap_or(1), 0);
+        let mut line = self.start.line().unwrap_or(1);
+        // The bytes whose line ends are counted in `line`.
+        let mut counted = 0;
         let mut open: Vec<Element> = Vec::new();
-        let (mut elements, mut attributes) = (0, 0);
+        let mut elements = 0;
+        let mut attributes = 0;
         loop {
             let position = (reader.buffer_position() as usize).min(text.len());
             line += memchr::memchr_iter(b'\n', &text.as_bytes()[counted..position]).count() as u64;
@@ -73,13 +78,9 @@ impl Document {
             let at = self.start.on_line(line);
             let expected = || match open.last() {
                 Some(Element { name, at, .. }) => {
-                    format!(
-                        "expected </{}> to close line {}",
-                        excerpt(name),
-                        at.line().unwrap_or(1)
-                    )
+                    format!("</{}> to close line {}", excerpt(name), at.line().unwrap_or(1))
                 }
-                None => "expected a whole tag".to_owned(),
+                None => "a whole tag".to_owned(),
             };
             let (tag, closes) = match reader.read_event() {
                 Ok(Event::Start(tag)) => (Some(tag), false),
@@ -90,12 +91,14 @@ impl Document {
                     return Err(no_entities(at));
                 }
                 Ok(Event::Eof) | Err(quick_xml::Error::Syntax(_)) => {
-                    let problem = format!("the XML is cut or broken here; {}", expected());
-                    return Err(TopoError::malformed(at, problem));
+                    return Err(TopoError::malformed(
+                        at,
+                        "the XML is cut or broken here",
+                        expected(),
+                    ));
                 }
                 Err(error) => {
-                    let problem = format!("{}; {}", excerpt(&error.to_string()), expected());
-                    return Err(TopoError::malformed(at, problem));
+                    return Err(TopoError::malformed(at, excerpt(&error.to_string()), expected()));
                 }
                 Ok(_) => continue,
             };
@@ -105,14 +108,14 @@ impl Document {
                     let problem = format!(
                         "the XML is over the limit of {MAX_DEPTH} levels or {MAX_ELEMENTS} elements"
                     );
-                    return Err(TopoError::malformed(at, problem));
+                    return Err(TopoError::malformed(at, problem, ONE_NODE));
                 }
                 let element = Element::new(&tag, at)?;
                 attributes += element.attributes.len();
                 if attributes > MAX_ALL_ATTRIBUTES {
                     let problem =
                         format!("the XML is over the limit of {MAX_ALL_ATTRIBUTES} attributes");
-                    return Err(TopoError::malformed(element.at, problem));
+                    return Err(TopoError::malformed(element.at, problem, ONE_NODE));
                 }
                 open.push(element);
             }
@@ -131,10 +134,7 @@ fn is_predefined(entity: &str) -> bool {
 }
 
 pub(super) fn no_entities(at: Source) -> TopoError {
-    TopoError::malformed(
-        at,
-        "entities and DOCTYPE are not read; expected plain XML, as NCCL writes it",
-    )
+    TopoError::malformed(at, "entities and DOCTYPE are not read", "plain XML, as NCCL writes it")
 }
 
 pub(super) struct Element {
@@ -155,8 +155,7 @@ impl Element {
         for attribute in tag.attributes().take(MAX_ATTRIBUTES) {
             let attribute = attribute.ok().filter(|attribute| !attribute.value.contains('<'));
             let attribute = attribute.ok_or_else(|| {
-                element
-                    .refuse("is cut or malformed; expected distinct attributes, as name=\"value\"")
+                element.refuse("is cut or malformed", "distinct attributes, as name=\"value\"")
             })?;
             let mut entities =
                 attribute.value.split('&').skip(1).filter_map(|rest| rest.split_once(';'));
@@ -168,10 +167,13 @@ impl Element {
         Ok(element)
     }
 
-    pub fn refuse(&self, problem: &str) -> TopoError {
-        TopoError::malformed(self.at.clone(), format!("<{}> {problem}", excerpt(&self.name)))
+    /// An error at this element. `problem` follows its name, as in `<gpu> lacks sm`.
+    pub fn refuse(&self, problem: &str, expected: &str) -> TopoError {
+        let problem = format!("<{}> {problem}", excerpt(&self.name));
+        TopoError::malformed(self.at.clone(), problem, expected)
     }
 
+    /// Its children with this tag.
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Self> {
         self.children.iter().filter(move |child| child.name == name)
     }
@@ -187,10 +189,14 @@ impl Element {
         expected: &str,
         parse: impl Fn(&str) -> Option<T>,
     ) -> Result<Option<T>, TopoError> {
-        let text = Some(self.text(name)).filter(|text| !text.is_empty());
-        let refusal =
-            |text| self.refuse(&format!("has {name}={}; expected {expected}", quoted(text)));
-        text.map(|text| parse(text).ok_or_else(|| refusal(text))).transpose()
+        let text = self.text(name);
+        if text.is_empty() {
+            return Ok(None);
+        }
+        let value = parse(text);
+        value
+            .map(Some)
+            .ok_or_else(|| self.refuse(&format!("has {name}={}", quoted(text)), expected))
     }
 
     pub fn integer<T: TryFrom<i128>>(&self, name: &str) -> Result<Option<T>, TopoError> {
@@ -203,6 +209,6 @@ impl Element {
     }
 
     pub fn required<T>(&self, name: &str, value: Option<T>) -> Result<T, TopoError> {
-        value.ok_or_else(|| self.refuse(&format!("lacks {name}; expected it as NCCL writes it")))
+        value.ok_or_else(|| self.refuse(&format!("lacks {name}"), "it as NCCL writes it"))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use mesh::{Axis, Cluster};
 
-use super::{Filled, Model, Rings, add};
+use super::{PackedRings, RingModel, Rings, add_load};
 use crate::{Gpu, Settings, TopoError, Topology, topology::Peer};
 
 impl Topology {
@@ -49,32 +49,37 @@ fn slowest_group(
         // The switches of a domain join GPUs of different nodes as they join those of one.
         return node.predict(settings, 1, |model, gpus| model.rings(gpus));
     }
-    let models = [false, true].map(|spans_nodes| Model::new(node, settings, spans_nodes));
-    let model_of = |group: &[&Gpu]| &models[usize::from(group.len() < axis.size() as usize)];
+    let intra_node = RingModel::new(node, settings, false);
+    let inter_node = RingModel::new(node, settings, true);
+    let model_of =
+        |group: &[&Gpu]| if group.len() < axis.size() as usize { &inter_node } else { &intra_node };
     if let [group] = &groups[..] {
         return model_of(group).rings(group);
     }
-    let capacity = &models[0].capacity;
-    let (mut load, mut all) = (vec![0.0; capacity.len()], Vec::new());
+    let capacity = &intra_node.capacity;
+    let mut load = vec![0.0; capacity.len()];
+    let mut all = Vec::new();
     for group in &groups {
-        let filled = model_of(group).fill_within(group, capacity, &load)?;
-        add(&mut load, &filled.load);
-        all.push((group, filled));
+        let packed = model_of(group).pack_within(group, capacity, &load)?;
+        add_load(&mut load, &packed.load);
+        all.push((group, packed));
     }
-    // Each communicator plans as if it were alone, so an overbooked link slows all that use it.
-    let overbooking = |filled: &Filled| {
-        let lanes = (0..load.len()).filter(|&lane| filled.load[lane] > 1e-6);
-        lanes.map(|lane| load[lane] / capacity[lane]).fold(1.0, f64::max)
+    // Each communicator plans as if it were alone, so an oversubscribed link slows all that use it.
+    let oversubscription = |packed: &PackedRings| {
+        let edges = (0..load.len()).filter(|&edge| packed.load[edge] > 1e-6);
+        edges.map(|edge| load[edge] / capacity[edge]).fold(1.0, f64::max)
     };
-    let shared = |filled: &Filled| filled.gb_s() / overbooking(filled);
-    let nics = all.iter().flat_map(|(_, filled)| filled.nics.clone()).collect();
-    let (group, slowest) = all.into_iter().min_by(|a, b| shared(&a.1).total_cmp(&shared(&b.1)))?;
-    let (model, gb_s) = (model_of(group), shared(&slowest));
-    let limit = if overbooking(&slowest) > 1.001 {
+    let shared_gb_s = |packed: &PackedRings| packed.gb_s() / oversubscription(packed);
+    let nics = all.iter().flat_map(|(_, packed)| packed.nics.clone()).collect();
+    let (group, slowest) =
+        all.into_iter().min_by(|a, b| shared_gb_s(&a.1).total_cmp(&shared_gb_s(&b.1)))?;
+    let model = model_of(group);
+    let gb_s = shared_gb_s(&slowest);
+    let limit = if oversubscription(&slowest) > 1.001 {
         let own = |(load, own): (&f64, &f64)| if *own > 1e-6 { *load } else { 0.0 };
         model.fullest(&load.iter().zip(&slowest.load).map(own).collect::<Vec<_>>(), None, |_| true)
     } else {
         model.limit(group, &slowest)
     };
-    Some(model.report(&Filled { nics, ..slowest }, gb_s, limit))
+    Some(model.report(&PackedRings { nics, ..slowest }, gb_s, limit))
 }

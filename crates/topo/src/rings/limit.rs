@@ -1,11 +1,15 @@
 //! Which link holds the rings back.
 
-use std::fmt;
+use std::{cmp::Reverse, fmt};
 
 use util::text::figure;
 
-use super::{Filled, Model};
-use crate::{Gpu, LinkKind, Source, fabric::Link, topology::UNLIMITED};
+use super::{PackedRings, RingModel};
+use crate::{
+    Gpu, LinkKind, Source,
+    fabric::{Link, reverse, upward},
+    topology::UNLIMITED,
+};
 
 /// The link that limits a communicator. It prints as a phrase for a person.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +18,7 @@ pub struct Limit {
     part: usize,
     far_end: Option<usize>,
     gb_s: f64,
+    /// How many other links of its kind and speed are nearly as full.
     alike: u32,
     /// Its load over the rate of the rings, which may cross it several times.
     crossings: f64,
@@ -33,8 +38,8 @@ impl Limit {
         self.part
     }
 
-    /// For `meshplan::draw`: the part at its other end, or for a wire the position of its NIC.
-    #[doc(hidden)]
+    /// The position of its other end: among the [parts](crate::Topology::parts), or for a
+    /// [wire](LinkKind::Wire) among the [NICs](crate::Topology::nics). `None` for NVSwitches.
     pub fn far_end(&self) -> Option<usize> {
         self.far_end
     }
@@ -60,14 +65,22 @@ impl fmt::Display for Limit {
     }
 }
 
-impl Model<'_> {
-    /// Of the kinds of link that have no room for another ring, the one whose widening would bring
-    /// the most; where none would alone, the fullest.
-    pub(super) fn limit(&self, gpus: &[&Gpu], filled: &Filled) -> Option<Limit> {
+struct LoadedLink<'a> {
+    link: &'a Link,
+    /// How full it is, rounded so that links that are about equally full tie.
+    permille: u64,
+    /// The GB/s in its busier direction.
+    carried: f64,
+}
+
+impl RingModel<'_> {
+    /// The bottleneck of these rings. Among the kinds of link that have no room for another ring, it is
+    /// the kind whose widening would gain the most. If none would gain alone, it is the fullest link.
+    pub(super) fn limit(&self, gpus: &[&Gpu], packed: &PackedRings) -> Option<Limit> {
         let links = &self.fabric.links;
-        let load = |link: usize| filled.load[2 * link].max(filled.load[2 * link + 1]);
+        let load = |link: usize| packed.load[upward(link)].max(packed.load[reverse(upward(link))]);
         let is_tight = |&link: &usize| {
-            load(link) > 1e-6 && load(link) + 1.2 * filled.slowest.speed > links[link].gb_s
+            load(link) > 1e-6 && load(link) + 1.2 * packed.slowest.speed > links[link].gb_s
         };
         let mut kinds: Vec<_> =
             (0..links.len()).filter(is_tight).map(|link| links[link].kind).collect();
@@ -76,18 +89,18 @@ impl Model<'_> {
         let widened = |kind| {
             let wide = |link: &Link| [if link.kind == kind { UNLIMITED } else { link.gb_s }; 2];
             let capacity: Vec<f64> = links.iter().flat_map(wide).collect();
-            let filled = self.fill_within(gpus, &capacity, &vec![0.0; capacity.len()]);
-            filled.map_or(0.0, |filled| filled.gb_s())
+            let packed = self.pack_within(gpus, &capacity, &vec![0.0; capacity.len()]);
+            packed.map_or(0.0, |packed| packed.gb_s())
         };
         if kinds.len() > 1 {
             let gains = kinds.iter().map(|&kind| (kind, widened(kind)));
-            let gains = gains.filter(|&(_, gb_s)| gb_s > 1.15 * filled.gb_s());
+            let gains = gains.filter(|&(_, gb_s)| gb_s > 1.15 * packed.gb_s());
             if let Some((kind, _)) = gains.min_by(|a, b| b.1.total_cmp(&a.1)) {
                 kinds = vec![kind];
             }
         }
         let eligible = |link: &Link| kinds.is_empty() || kinds.contains(&link.kind);
-        self.fullest(&filled.load, Some(filled.gb_s()), eligible)
+        self.fullest(&packed.load, Some(packed.gb_s()), eligible)
     }
 
     /// The fullest loaded link among those `eligible`. `rings_gb_s` is the rate of the rings that
@@ -98,17 +111,20 @@ impl Model<'_> {
         rings_gb_s: Option<f64>,
         eligible: impl Fn(&Link) -> bool,
     ) -> Option<Limit> {
-        let fill = |(link, load): (_, &[f64])| {
-            let (gb_s, carried) = (|link: &Link| link.gb_s, load[0].max(load[1]));
-            (link, (1000.0 * carried / gb_s(link)).round() as u64, carried)
-        };
-        let loaded = self.fabric.links.iter().zip(load.chunks(2)).map(fill);
-        let loaded: Vec<(&Link, u64, f64)> =
-            loaded.filter(|&(link, fill, _)| fill > 0 && eligible(link)).collect();
-        let &(link, most, carried) =
-            loaded.iter().min_by_key(|(link, fill, _)| (std::cmp::Reverse(*fill), link.kind))?;
-        let is_alike = |&&(other, fill, _): &&(&Link, u64, f64)| {
-            other.kind == link.kind && other.gb_s == link.gb_s && 4 * fill >= 3 * most
+        let mut loaded = Vec::new();
+        for (link, both_ways) in self.fabric.links.iter().zip(load.chunks(2)) {
+            let carried = both_ways[0].max(both_ways[1]);
+            let permille = (1000.0 * carried / link.gb_s).round() as u64;
+            if permille > 0 && eligible(link) {
+                loaded.push(LoadedLink { link, permille, carried });
+            }
+        }
+        let &LoadedLink { link, permille, carried } =
+            loaded.iter().min_by_key(|loaded| (Reverse(loaded.permille), loaded.link.kind))?;
+        let is_alike = |other: &&LoadedLink| {
+            other.link.kind == link.kind
+                && other.link.gb_s == link.gb_s
+                && 4 * other.permille >= 3 * permille
         };
         let (name, at) = self.describe(link);
         let alike = loaded.iter().filter(is_alike).count() as u32 - 1;

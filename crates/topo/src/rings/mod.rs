@@ -1,19 +1,19 @@
 //! The ring bandwidth that a node can deliver.
 
 mod axes;
-mod ladder;
+mod channel_speeds;
 mod limit;
 mod pack;
 
-use ladder::FALLBACK_GB_S;
+use channel_speeds::FALLBACK_GB_S;
 pub use limit::Limit;
-use pack::{Board, Packing, Reach};
+use pack::{HopGraph, MaxPathTypes, Packing};
 
 use crate::{Gpu, PathType, Settings, Source, TopoError, Topology, fabric::Fabric, paths::Routes};
 
-/// Through the CPUs, more and slower rings must bring this much more to win. There NCCL stops
-/// searching short of the best packing, and small gains are the ones that it misses.
-const WORTH_SLOWING: f64 = 1.1;
+/// On paths through the CPUs, more and slower rings must give this much more bandwidth to win. There
+/// NCCL stops searching short of the best packing, and small gains are the ones that it misses.
+const MIN_GAIN_THROUGH_CPUS: f64 = 1.1;
 
 /// The rings of a communicator, as they pass through one node.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,7 +41,7 @@ impl Rings {
         &self.nics
     }
 
-    /// The link that keeps the model from more. Observed rings name none.
+    /// The link that limits their bandwidth. Observed rings name none.
     pub fn limit(&self) -> Option<&Limit> {
         self.limit.as_ref()
     }
@@ -74,17 +74,17 @@ impl Topology {
     pub(crate) fn ring_gb_s(&self, settings: &Settings, nodes: u32) -> Option<f64> {
         self.under(settings)
             .ok()?
-            .predict(settings, nodes, |model, gpus| model.fill(gpus).map(|filled| filled.gb_s()))
+            .predict(settings, nodes, |model, gpus| model.pack(gpus).map(|packed| packed.gb_s()))
     }
 
-    /// On a node that is already [`under`](Self::under) the settings.
+    /// Calls `ask` with the model of this node, which is already [`under`](Self::under) the settings.
     fn predict<T>(
         &self,
         settings: &Settings,
         nodes: u32,
-        ask: impl FnOnce(&Model, &[&Gpu]) -> Option<T>,
+        ask: impl FnOnce(&RingModel, &[&Gpu]) -> Option<T>,
     ) -> Option<T> {
-        let model = self.has_speeds().then(|| Model::new(self, settings, nodes > 1))?;
+        let model = self.has_speeds().then(|| RingModel::new(self, settings, nodes > 1))?;
         ask(&model, &self.gpus.iter().collect::<Vec<_>>())
     }
 }
@@ -98,17 +98,17 @@ pub(crate) fn check_nodes(nodes: u32) -> Result<(), TopoError> {
 }
 
 /// A node's links, on which communicators can be tried.
-struct Model<'a> {
+struct RingModel<'a> {
     fabric: Fabric<'a>,
     settings: &'a Settings,
     spans_nodes: bool,
-    /// The GB/s of each lane.
+    /// The GB/s of each edge.
     capacity: Vec<f64>,
 }
 
 /// The rings of one communicator. Where its GPUs fall into groups that only the network joins, a
 /// ring passes through each in turn, so the slowest decides.
-struct Filled {
+struct PackedRings {
     slowest: Packing,
     sm: u32,
     /// The NICs and the load of all groups.
@@ -116,13 +116,13 @@ struct Filled {
     load: Vec<f64>,
 }
 
-impl Filled {
+impl PackedRings {
     fn gb_s(&self) -> f64 {
         if self.slowest.rings == 0 { FALLBACK_GB_S } else { self.slowest.gb_s() }
     }
 }
 
-impl<'a> Model<'a> {
+impl<'a> RingModel<'a> {
     fn new(node: &'a Topology, settings: &'a Settings, spans_nodes: bool) -> Self {
         let fabric = Fabric::new(node, settings.version());
         let capacity = fabric.links.iter().flat_map(|link| [link.gb_s; 2]).collect();
@@ -130,28 +130,30 @@ impl<'a> Model<'a> {
     }
 
     fn rings(&self, gpus: &[&Gpu]) -> Option<Rings> {
-        let filled = self.fill(gpus)?;
-        Some(self.report(&filled, filled.gb_s(), self.limit(gpus, &filled)))
+        let packed = self.pack(gpus)?;
+        Some(self.report(&packed, packed.gb_s(), self.limit(gpus, &packed)))
     }
 
-    fn report(&self, filled: &Filled, gb_s: f64, limit: Option<Limit>) -> Rings {
+    fn report(&self, packed: &PackedRings, gb_s: f64, limit: Option<Limit>) -> Rings {
         let mut nics: Vec<u32> =
-            filled.nics.iter().map(|&nic| self.fabric.node.nics[nic].dev).collect();
+            packed.nics.iter().map(|&nic| self.fabric.node.nics[nic].dev).collect();
         nics.sort_unstable();
         nics.dedup();
-        let Packing { rings, speed, .. } = filled.slowest;
-        let channels = ladder::channels(rings, speed, filled.sm, self.fabric.nccl).max(1);
+        let Packing { rings, speed, .. } = packed.slowest;
+        let channels = channel_speeds::channels(rings, speed, packed.sm, self.fabric.nccl).max(1);
         Rings { channels, gb_s: (gb_s * 1000.0).round() / 1000.0, nics, limit, observed: None }
     }
 
-    fn fill(&self, gpus: &[&Gpu]) -> Option<Filled> {
-        self.fill_within(gpus, &self.capacity, &vec![0.0; self.capacity.len()])
+    fn pack(&self, gpus: &[&Gpu]) -> Option<PackedRings> {
+        self.pack_within(gpus, &self.capacity, &vec![0.0; self.capacity.len()])
     }
 
-    /// `busy` is what other communicators put on each lane.
-    fn fill_within(&self, gpus: &[&Gpu], capacity: &[f64], busy: &[f64]) -> Option<Filled> {
+    /// `busy` is what other communicators put on each edge.
+    fn pack_within(&self, gpus: &[&Gpu], capacity: &[f64], busy: &[f64]) -> Option<PackedRings> {
         let sm = gpus.iter().map(|gpu| gpu.sm_or_usual()).min()?;
-        if if self.spans_nodes { self.fabric.node.nics.is_empty() } else { gpus.len() == 1 } {
+        let lacks_nics = self.spans_nodes && self.fabric.node.nics.is_empty();
+        let is_alone = !self.spans_nodes && gpus.len() == 1;
+        if lacks_nics || is_alone {
             return None;
         }
         let whole = Routes::new(&self.fabric, gpus.to_vec(), self.settings);
@@ -163,43 +165,47 @@ impl<'a> Model<'a> {
         let groups =
             if groups.len() == 1 { vec![whole] } else { groups.iter().map(routes_of).collect() };
 
-        let (mut busy, mut nics, mut packings) = (busy.to_vec(), Vec::new(), Vec::new());
+        let mut busy = busy.to_vec();
+        let mut nics = Vec::new();
+        let mut packings = Vec::new();
         let mut load = vec![0.0; capacity.len()];
         for routes in &groups {
-            let board = Board::new(routes, network, capacity, &busy);
-            let most = ladder::most_channels(self.fabric.nccl);
-            let packing = choose(&board, &ladder::speeds(sm, network), most);
-            add(&mut busy, &packing.load);
-            add(&mut load, &packing.load);
+            let graph = HopGraph::new(routes, network, capacity, &busy);
+            let most = channel_speeds::max_channels(self.fabric.nccl);
+            let packing = best_packing(&graph, &channel_speeds::speeds(sm, network), most);
+            add_load(&mut busy, &packing.load);
+            add_load(&mut load, &packing.load);
             nics.extend(&packing.nics);
             packings.push(packing);
         }
         let slowest = packings.into_iter().min_by(|a, b| a.gb_s().total_cmp(&b.gb_s()))?;
-        Some(Filled { slowest, sm, nics, load })
+        Some(PackedRings { slowest, sm, nics, load })
     }
 }
 
-fn add(total: &mut [f64], more: &[f64]) {
+fn add_load(total: &mut [f64], more: &[f64]) {
     total.iter_mut().zip(more).for_each(|(total, more)| *total += more);
 }
 
-/// The fastest single ring sets how far afield rings may go. Slower speeds, down to about half the
-/// best so far, are then tried for a larger total.
-fn choose(board: &Board, speeds: &[f64], most: usize) -> Packing {
-    let one_fits = |speed, reach| board.pack(speed, reach, 1).rings == 1;
-    let speeds = &speeds[speeds.partition_point(|&speed| !one_fits(speed, Reach::ANY))..];
+/// The packing that NCCL's search would choose, of up to `most` rings. The fastest single ring sets the
+/// path types that rings may use. Slower speeds, down to about half the best so far, are then tried for
+/// a larger total.
+fn best_packing(graph: &HopGraph, speeds: &[f64], most: usize) -> Packing {
+    let one_fits = |speed, max_types| graph.pack(speed, max_types, 1).rings == 1;
+    let speeds = &speeds[speeds.partition_point(|&speed| !one_fits(speed, MaxPathTypes::ANY))..];
     let Some(&fastest) = speeds.first() else { return Packing::default() };
-    let reach = board.reaches().into_iter().find(|&reach| one_fits(fastest, reach));
-    let reach = reach.unwrap_or(Reach::ANY);
-    let mut best = board.pack(fastest, reach, most);
+    let max_types =
+        graph.max_type_choices().into_iter().find(|&max_types| one_fits(fastest, max_types));
+    let max_types = max_types.unwrap_or(MaxPathTypes::ANY);
+    let mut best = graph.pack(fastest, max_types, most);
     for &speed in &speeds[1..] {
         if speed <= 0.49 * best.speed {
             break;
         }
-        let needed =
-            best.gb_s() * if reach.to_nics >= PathType::Phb { WORTH_SLOWING } else { 1.01 };
-        if speed * most.min(board.ceiling(speed, reach)) as f64 >= needed {
-            let packing = board.pack(speed, reach, most);
+        let needed = best.gb_s()
+            * if max_types.to_nics >= PathType::Phb { MIN_GAIN_THROUGH_CPUS } else { 1.01 };
+        if speed * most.min(graph.max_rings(speed, max_types)) as f64 >= needed {
+            let packing = graph.pack(speed, max_types, most);
             if packing.gb_s() >= needed {
                 best = packing;
             }

@@ -6,8 +6,8 @@ mod part;
 use std::{io::Read, path::Path};
 
 use mesh::ClusterBuilder;
+pub(crate) use part::{CpuVendor, Nvlink, Peer, UNLIMITED, Uplink, is_virtual_name, nvlink_gb_s};
 pub use part::{Gpu, Nic, Part, PartKind};
-pub(crate) use part::{Maker, Nvlink, Peer, UNLIMITED, Uplink, is_virtual_name, nvlink_gb_s};
 use util::text;
 
 use crate::{
@@ -43,7 +43,7 @@ pub struct Topology {
     pub(crate) stated: Vec<Vec<PathType>>,
 }
 
-/// What a topology was made from, least telling first.
+/// What a topology was made from, least detailed first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Basis {
     /// A PCI tree whose GPUs are not described.
@@ -175,7 +175,7 @@ impl Topology {
     pub(crate) fn is_virtual(&self, nic: &Nic) -> bool {
         let on_pci = |nic: &Nic| self.parts[nic.part].uplink != Uplink::Unlimited;
         let unrated = nic.gb_s_or_usual() <= 1.25 && !nic.name.starts_with("bond");
-        !on_pci(nic) && (is_virtual_name(&nic.name) || unrated && self.nics.iter().any(on_pci))
+        !on_pci(nic) && (is_virtual_name(&nic.name) || (unrated && self.nics.iter().any(on_pci)))
     }
 
     pub(crate) fn real_nics(&self) -> impl Iterator<Item = &Nic> {
@@ -216,15 +216,21 @@ impl Topology {
                 TopoError::setting(VISIBLE_DEVICES, &text::commas(&devices), expected)
             })?,
         };
-        node.nics.retain(|nic| match () {
-            () if nic.name.is_empty() => true,
-            () if nic.is_socket() => settings.picks("NCCL_SOCKET_IFNAME", &nic.name, nic.port),
-            () => !nic.is_verbs() || settings.picks("NCCL_IB_HCA", &nic.name, nic.port),
+        node.nics.retain(|nic| {
+            if nic.name.is_empty() {
+                true
+            } else if nic.is_socket() {
+                settings.picks("NCCL_SOCKET_IFNAME", &nic.name, nic.port)
+            } else {
+                !nic.is_verbs() || settings.picks("NCCL_IB_HCA", &nic.name, nic.port)
+            }
         });
-        // A libfabric plugin has no use for NCCL_IB_DISABLE, but NCCL_NET overrules it too.
+        // A libfabric plugin ignores NCCL_IB_DISABLE, but obeys NCCL_NET.
         if let Some(variable) = settings.forces_sockets() {
             let falls_back = |nic: &&mut Nic| variable == "NCCL_NET" || nic.is_verbs();
-            node.nics.iter_mut().filter(falls_back).for_each(|nic| nic.gpudirect = false);
+            for nic in node.nics.iter_mut().filter(falls_back) {
+                nic.gpudirect = false;
+            }
         }
         Ok(node)
     }
@@ -234,15 +240,17 @@ fn check_limit(count: usize, limit: usize, what: &str, at: &Source) -> Result<()
     if count < limit {
         return Ok(());
     }
-    let problem = format!("more than the limit of {limit} {what}; expected one node's topology");
-    Err(TopoError::malformed(at.clone(), problem))
+    let problem = format!("more than the limit of {limit} {what}");
+    Err(TopoError::malformed(at.clone(), problem, "one node's topology"))
 }
 
-/// For each of `count` things, the first of those that `joined` links it to, directly or not.
+/// Connected components: for each of `count` vertices, the lowest that `joined` links it to, directly
+/// or through others.
 pub(crate) fn components(count: usize, joined: impl Fn(usize, usize) -> bool) -> Vec<usize> {
     let mut first: Vec<usize> = (0..count).collect();
     for (a, b) in (0..count).flat_map(|a| (0..a).map(move |b| (a, b))) {
-        let (low, high) = (first[a].min(first[b]), first[a].max(first[b]));
+        let low = first[a].min(first[b]);
+        let high = first[a].max(first[b]);
         if low != high && (joined(a, b) || joined(b, a)) {
             first.iter_mut().filter(|first| **first == high).for_each(|first| *first = low);
         }
@@ -250,7 +258,7 @@ pub(crate) fn components(count: usize, joined: impl Fn(usize, usize) -> bool) ->
     first
 }
 
-/// The members of each component, by their first.
+/// The vertices of each of these [`components`], in the order of their lowest.
 pub(crate) fn members(first: &[usize]) -> Vec<Vec<usize>> {
     let all = || 0..first.len();
     let leaders = all().filter(|&leader| first[leader] == leader);

@@ -80,13 +80,13 @@ impl Uplink {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Cpu {
-    pub maker: Maker,
+    pub vendor: CpuVendor,
     /// The rate to other CPUs, where a log gives it.
     pub stated_gb_s: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Maker {
+pub(crate) enum CpuVendor {
     /// With its model number, if of family 6.
     Intel(u32),
     Amd,
@@ -95,7 +95,7 @@ pub(crate) enum Maker {
     Other,
 }
 
-impl Maker {
+impl CpuVendor {
     pub fn new(arch: &str, vendor: &str, family: u32, model: u32) -> Self {
         match vendor {
             _ if arch.starts_with("ppc") || arch.starts_with("powerpc") => Self::Power,
@@ -108,13 +108,13 @@ impl Maker {
 
 impl Cpu {
     pub fn socket_gb_s(self, nccl: NcclVersion) -> f64 {
-        self.stated_gb_s.unwrap_or(match self.maker {
-            Maker::Intel(207..) if nccl.since(26) => 40.0,
-            Maker::Intel(143..) if nccl.since(26) => 22.0,
-            Maker::Intel(85..) => 10.0,
-            Maker::Amd => 16.0,
-            Maker::Power => 32.0,
-            Maker::Intel(_) | Maker::Other => 6.0,
+        self.stated_gb_s.unwrap_or(match self.vendor {
+            CpuVendor::Intel(207..) if nccl.since(26) => 40.0,
+            CpuVendor::Intel(143..) if nccl.since(26) => 22.0,
+            CpuVendor::Intel(85..) => 10.0,
+            CpuVendor::Amd => 16.0,
+            CpuVendor::Power => 32.0,
+            CpuVendor::Intel(_) | CpuVendor::Other => 6.0,
         })
     }
 }
@@ -157,7 +157,7 @@ pub struct Gpu {
     pub(crate) dev: u32,
     pub(crate) part: usize,
     pub(crate) sm: Option<u32>,
-    /// Otherwise it is a guess from the NVLinks.
+    /// If not, `sm` is inferred from the NVLinks.
     pub(crate) sm_is_stated: bool,
     pub(crate) gpudirect: bool,
     pub(crate) nvlinks: Vec<Nvlink>,
@@ -171,6 +171,7 @@ pub(crate) struct Nvlink {
     pub count: u32,
 }
 
+/// The far end of an NVLink.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Peer {
     /// By its position in the parts.
@@ -231,7 +232,7 @@ impl Gpu {
         self.nvlinks.iter().filter(|link| link.peer == peer).map(|link| link.count).sum()
     }
 
-    /// The compute capability to plan with; a log does not always betray it.
+    /// The compute capability to plan with; a log does not always show it.
     pub(crate) fn sm_or_usual(&self) -> u32 {
         self.sm.unwrap_or(80)
     }
@@ -306,6 +307,7 @@ impl Nic {
         self.gb_s.unwrap_or(1.25)
     }
 
+    /// Identifies its physical port.
     pub(crate) fn wire(&self) -> (u64, u32) {
         (self.guid, self.port)
     }

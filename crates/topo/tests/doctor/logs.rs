@@ -148,6 +148,8 @@ fn the_one_host_without_gpudirect_is_named() {
         None,
     );
     finds(&diagnosis, Warning, "no-gpudirect", &["on n2 (unlike 2 other hosts)", "[b:1]"]);
+    let finding = diagnosis.findings().iter().find(|found| found.code() == "no-gpudirect");
+    assert_eq!(finding.unwrap().hosts(), ["n2"]);
 }
 
 #[test]
@@ -178,6 +180,10 @@ fn hosts_that_differ_and_nccls_own_complaints_are_reported() {
         + "b:1:1 [0] search.cc:9 NCCL WARN Could not find a path for pattern 4, falling back to simple order\n";
     let diagnosis = diagnose(&[&log, &eight_gpus()], "", 1);
     finds(&diagnosis, Warning, "mixed-software", &["NCCL is 2.21.5 but 2.26.2 on b"]);
+    let hosts =
+        |code| diagnosis.findings().iter().find(|found| found.code() == code).unwrap().hosts();
+    assert_eq!(hosts("mixed-software"), ["b"]);
+    assert_eq!(hosts("nccl-warning"), ["b"]);
     finds(&diagnosis, Warning, "nccl-warning", &["ibv_reg_mr failed \\u{7}\" [a:4]"]);
     finds(&diagnosis, Warning, "no-p2p", &["although NVLink joins them"]);
     finds(&diagnosis, Warning, "no-ring", &["[a:5]"]);

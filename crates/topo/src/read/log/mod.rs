@@ -15,14 +15,14 @@ pub(crate) use tree::bus_id;
 
 use crate::{
     Source,
-    run::{Device, NETWORK, Run, Sign},
+    run::{Device, LogEvent, LoggedRun, MAX_HOSTS, NETWORK},
     source::{Seen, excerpt},
     topology::MAX_NICS,
 };
 
 const MAX_WARNINGS: usize = 4;
 const MAX_COMMUNICATORS: usize = 65_536;
-const LONGEST_VALUE: usize = 4096;
+const MAX_VARIABLE_BYTES: usize = 4096;
 
 /// The rank and size of each communicator, by process and address.
 type Communicators = HashMap<(u32, u64), (u32, u32)>;
@@ -52,13 +52,14 @@ impl Entry<'_> {
         self.record.writer().host
     }
 
-    fn sign(&self, sign: Sign, run: &mut Run) {
-        run.signs.entry(sign).or_insert_with(|| self.at());
+    fn event(&self, event: LogEvent, run: &mut LoggedRun) {
+        run.events.entry(event).or_insert_with(|| self.at());
     }
 
     /// The word after each of `names`, in one pass.
     fn fields<const N: usize>(&self, names: [&str; N]) -> [Option<&str>; N] {
-        let (mut values, mut words) = ([None; N], self.text.split_ascii_whitespace());
+        let mut values = [None; N];
+        let mut words = self.text.split_ascii_whitespace();
         while let Some(word) = words.next() {
             if let Some(place) = names.iter().position(|&name| name == word) {
                 values[place] = words.next();
@@ -78,12 +79,11 @@ fn hex(word: Option<&str>) -> Option<u64> {
 
 impl Reader {
     pub fn new(file: &Source) -> Self {
-        let (searches, communicators) = Default::default();
         Self {
             file: file.clone(),
             splitter: Splitter::new(),
-            searches,
-            communicators,
+            searches: Searches::default(),
+            communicators: Communicators::new(),
             is_log: false,
         }
     }
@@ -92,8 +92,13 @@ impl Reader {
         self.is_log
     }
 
-    /// If the line holds a record, reads it and gives what stood before it.
-    pub fn line<'a>(&mut self, bytes: &'a [u8], line: u64, run: &mut Run) -> Option<&'a [u8]> {
+    /// If the line holds a record of NCCL's, reads it and returns the text before it.
+    pub fn line<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        line: u64,
+        run: &mut LoggedRun,
+    ) -> Option<&'a [u8]> {
         let Some((before, record)) = self.splitter.split(bytes) else {
             let version = str::from_utf8(self.splitter.bare_version(bytes)?).ok()?;
             // Only NCCL's own line names the CUDA that it was built for.
@@ -112,7 +117,7 @@ impl Reader {
         Some(before)
     }
 
-    pub fn finish(mut self, run: &mut Run) {
+    pub fn finish(mut self, run: &mut LoggedRun) {
         self.searches.finish(run);
     }
 }
@@ -122,13 +127,14 @@ fn read(
     entry: &Entry,
     searches: &mut Searches,
     communicators: &mut Communicators,
-    run: &mut Run,
+    run: &mut LoggedRun,
 ) {
-    let (text, writer) = (entry.text, || entry.record.writer());
+    let text = entry.text;
+    let writer = || entry.record.writer();
     // Where the first words name the topic, the last is the value.
     let last_word = || text.rsplit(' ').next().unwrap_or_default();
     match topic {
-        Topic::Sign(sign) => entry.sign(sign, run),
+        Topic::LogEvent(event) => entry.event(event, run),
         Topic::TreeStart => searches.begin_tree(writer(), entry.at()),
         Topic::TreeLine if searches.wants_trees() => {
             searches.tree_line(writer(), text, entry.at(), run)
@@ -168,7 +174,7 @@ fn read(
 }
 
 /// `NVLS comm 0x… headRank 2 nHeads 4 …`.
-fn nvls_head(entry: &Entry, communicators: &Communicators, run: &mut Run) {
+fn nvls_head(entry: &Entry, communicators: &Communicators, run: &mut LoggedRun) {
     let [address, head, heads] = entry.fields(["comm", "headRank", "nHeads"]);
     let known =
         hex(address).and_then(|address| communicators.get(&(entry.record.writer().pid, address)));
@@ -181,56 +187,66 @@ fn nvls_head(entry: &Entry, communicators: &Communicators, run: &mut Run) {
 }
 
 /// `Channel 00/0 : 5[1] -> 1[1] [send] via NET/IB/3/GDRDMA`.
-fn connection(entry: &Entry, run: &mut Run) {
+fn connection(entry: &Entry, run: &mut LoggedRun) {
     let mut starts = memchr::memchr_iter(b'v', entry.text.as_bytes());
     let Some(transport) = starts.find_map(|at| entry.text[at..].strip_prefix("via ")) else {
         return;
     };
     if transport.starts_with("SHM") || transport.starts_with("direct shared memory") {
-        return entry.sign(Sign::ViaSharedMemory, run);
+        return entry.event(LogEvent::ViaSharedMemory, run);
     }
     let Some(mut parts) = transport.strip_prefix("NET/").map(|rest| rest.split('/')) else {
         return;
     };
-    let (plugin, dev) = (parts.next(), parts.next().and_then(|dev| dev.split('(').next()));
+    let plugin = parts.next();
+    let dev = parts.next().and_then(|dev| dev.split('(').next());
     let Some(dev) = number(dev) else { return };
     let direct = match parts.next() {
         Some(word) if word.starts_with("GDRDMA") => true,
+        // The line is cut, so it does not tell.
         Some(cut) if "GDRDMA".starts_with(cut) => return,
         _ => false,
     };
-    if plugin.is_some_and(|plugin| plugin.ends_with("Socket")) {
-        entry.sign(Sign::ViaSockets, run);
+    let uses_sockets = plugin.is_some_and(|plugin| plugin.ends_with("Socket"));
+    if uses_sockets {
+        entry.event(LogEvent::ViaSockets, run);
     }
     if run.nics_connected.len() < MAX_NICS {
         run.nics_connected.insert(dev);
     }
-    let name = entry.host().or((!entry.record.intrudes).then_some(""));
+    let name = entry.host().or((!entry.record.is_interleaved).then_some(""));
     if let Some(host) = name.and_then(|name| run.host(name)) {
-        (if direct { &mut host.direct } else { &mut host.staged })
-            .get_or_insert_with(|| entry.at());
+        let first = if direct { &mut host.direct } else { &mut host.via_host };
+        first.get_or_insert_with(|| entry.at());
+        host.uses_sockets |= uses_sockets;
     }
 }
 
-fn warning(entry: &Entry, run: &mut Run) {
-    // Every rank repeats a warning with numbers of its own.
+fn warning(entry: &Entry, run: &mut LoggedRun) {
+    // Every rank repeats a warning with numbers of its own, so only letters are compared.
     fn letters(text: &str) -> impl Iterator<Item = u8> {
         text.bytes().filter(u8::is_ascii_alphabetic).take(24)
     }
     // Neither a missing tree nor a missing InfiniBand library stops a job.
     let benign = ["Could not find a path for pattern", "lib wrapper not initialized"];
-    let benign = benign.iter().any(|start| entry.text.starts_with(start));
-    if !benign
-        && run.warnings.len() < MAX_WARNINGS
-        && run.warnings.iter().all(|known| letters(&known.value).ne(letters(entry.text)))
+    if benign.iter().any(|start| entry.text.starts_with(start)) {
+        return;
+    }
+    if let Some(host) = entry.host()
+        && run.warning_hosts.len() < MAX_HOSTS
+        && !run.warning_hosts.contains(host)
     {
+        run.warning_hosts.insert(host.to_owned());
+    }
+    let is_new = |known: &Seen<String>| letters(&known.value).ne(letters(entry.text));
+    if run.warnings.len() < MAX_WARNINGS && run.warnings.iter().all(is_new) {
         run.warnings.push(Seen { value: excerpt(entry.text), at: entry.at() });
     }
 }
 
 /// `comm 0x… rank 0 nranks 16 cudaDev 0 nvmlDev 0 busId 4000 … - Init START`, and
 /// `comm 0x… rank 0 nRanks 16 nNodes 2 localRanks 8 …`.
-fn communicator(entry: &Entry, communicators: &mut Communicators, run: &mut Run) {
+fn communicator(entry: &Entry, communicators: &mut Communicators, run: &mut LoggedRun) {
     let [address, rank, size, dev, bus, world, nodes, local] = entry.fields([
         "comm",
         "rank",
@@ -273,32 +289,34 @@ fn communicator(entry: &Entry, communicators: &mut Communicators, run: &mut Run)
 }
 
 /// `NET/IB : Using [0]mlx5_0:1/IB …`, and `NET/IB : GPU Direct RDMA Enabled for HCA 0 'mlx5_0'`.
-fn nics(entry: &Entry, run: &mut Run) {
-    let Some((_, said)) = entry.text.split_once(':') else { return };
-    let said = said.trim_ascii_start();
-    if let Some(rest) = said.strip_prefix("GPU Direct RDMA ") {
+fn nics(entry: &Entry, run: &mut LoggedRun) {
+    let Some((_, rest_of_text)) = entry.text.split_once(':') else { return };
+    let rest_of_text = rest_of_text.trim_ascii_start();
+    if let Some(rest) = rest_of_text.strip_prefix("GPU Direct RDMA ") {
         let dev = number(rest.split(' ').skip_while(|&word| word != "HCA").nth(1));
         let Some(dev) = dev.filter(|_| run.nic_gpudirect.len() < MAX_NICS) else { return };
         let seen = || Seen { value: !rest.starts_with("Disabled"), at: entry.at() };
         run.nic_gpudirect.entry(dev).or_insert_with(seen);
-    } else if said.starts_with("Using [0]") && run.nic_names.is_none() {
+    } else if rest_of_text.starts_with("Using [0]") && run.nic_names.is_none() {
         let named = |word: &str| {
             let (dev, rest) = word.strip_prefix('[')?.split_once(']')?;
             Some((dev.parse().ok()?, excerpt(rest.split_once(':')?.0)))
         };
-        let value = said.split(' ').filter_map(named).take(MAX_NICS).collect();
+        let value = rest_of_text.split(' ').filter_map(named).take(MAX_NICS).collect();
         run.nic_names = Some(Seen { value, at: entry.at() });
     }
 }
 
 /// `NCCL_CROSS_NIC set by environment to 1.`, and `NCCL_IB_HCA set to mlx5`.
-fn variable(entry: &Entry, run: &mut Run) {
-    let Some((name, said)) =
-        entry.text.split_once(' ').filter(|_| entry.text.len() < LONGEST_VALUE)
+fn variable(entry: &Entry, run: &mut LoggedRun) {
+    let Some((name, rest_of_text)) =
+        entry.text.split_once(' ').filter(|_| entry.text.len() < MAX_VARIABLE_BYTES)
     else {
         return;
     };
-    let Some(value) = said.strip_prefix("set by environment to ").or(said.strip_prefix("set to "))
+    let Some(value) = rest_of_text
+        .strip_prefix("set by environment to ")
+        .or(rest_of_text.strip_prefix("set to "))
     else {
         return;
     };

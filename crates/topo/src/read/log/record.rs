@@ -1,4 +1,5 @@
-//! Finds NCCL's records in a line, whatever a launcher put before them or another rank into them.
+//! Finds NCCL's records in a line. A launcher may have put a prefix before one, and another rank's
+//! output may have broken into it.
 
 use memchr::memmem::Finder;
 
@@ -8,8 +9,8 @@ pub(super) struct Record<'a> {
     header: &'a [u8],
     pub message: &'a [u8],
     pub is_warning: bool,
-    /// Whether it broke into another record, whose last word runs into its host.
-    pub intrudes: bool,
+    /// Whether it broke into another record. That one's last word then runs into this one's host name.
+    pub is_interleaved: bool,
 }
 
 /// Who wrote a record.
@@ -22,7 +23,7 @@ pub(super) struct Writer<'a> {
 
 pub(super) struct Splitter(Finder<'static>);
 
-/// `NCCL INFO` and its like.
+/// The length of `NCCL INFO` and its like.
 const MARK_BYTES: usize = 9;
 
 impl Splitter {
@@ -30,6 +31,7 @@ impl Splitter {
         Self(Finder::new("NCCL "))
     }
 
+    /// Where the first `NCCL INFO`, `NCCL WARN` or `NCCL CALL` starts.
     fn mark(&self, text: &[u8]) -> Option<usize> {
         let mut from = 0;
         loop {
@@ -52,7 +54,7 @@ impl Splitter {
             header: &line[..last],
             message: line.get(last + MARK_BYTES + 1..).unwrap_or_default().trim_ascii_end(),
             is_warning: line[last + 5] == b'W',
-            intrudes: last != first,
+            is_interleaved: last != first,
         };
         Some((&line[..first], record))
     }
@@ -85,6 +87,6 @@ impl<'a> Record<'a> {
         let in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"-._".contains(byte);
         let length = rest.iter().rev().take_while(in_name).take(mesh::MAX_NAME_BYTES).count();
         let host = str::from_utf8(&rest[rest.len() - length..]).ok();
-        Writer { host: host.filter(|host| !host.is_empty() && !self.intrudes), pid, tid }
+        Writer { host: host.filter(|host| !host.is_empty() && !self.is_interleaved), pid, tid }
     }
 }

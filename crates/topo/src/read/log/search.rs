@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Source,
-    run::{Recorded, Run},
+    run::{LoggedRun, RecordedRings},
     topology::MAX_NICS,
 };
 
@@ -18,29 +18,36 @@ const MAX_OPEN_RINGS: usize = 1024;
 /// Ranks print the same few trees again and again.
 const MAX_TREES: usize = 4096;
 
-type Thread = (u32, u32, u64);
-
-fn thread(writer: Writer) -> Thread {
-    // Containers on different hosts have the same process ids.
-    let host = writer.host.unwrap_or_default().bytes();
-    (
-        writer.pid,
-        writer.tid,
-        host.fold(0, |hash: u64, byte| hash.wrapping_mul(31).wrapping_add(byte.into())),
-    )
+/// The thread that wrote a line.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Thread {
+    pid: u32,
+    tid: u32,
+    /// Containers on different hosts have the same process ids. 0 if the host is unknown.
+    host_hash: u64,
 }
 
+fn thread(writer: Writer) -> Thread {
+    let mut host_hash = 0_u64;
+    for byte in writer.host.unwrap_or_default().bytes() {
+        host_hash = host_hash.wrapping_mul(31).wrapping_add(byte.into());
+    }
+    Thread { pid: writer.pid, tid: writer.tid, host_hash }
+}
+
+/// The output of NCCL's graph searches that are still being read.
 #[derive(Default)]
 pub(super) struct Searches {
     trees: Vec<(Thread, Tree)>,
     trees_begun: usize,
     /// A thread's rings, and whether the channel lines that now follow are theirs.
-    rings: HashMap<Thread, (Recorded, bool)>,
+    rings: HashMap<Thread, (RecordedRings, bool)>,
 }
 
 /// Whether two records are of one thread, where one may have lost its host.
 fn same(a: Thread, b: Thread) -> bool {
-    (a.0, a.1) == (b.0, b.1) && (a.2 == b.2 || a.2 == 0 || b.2 == 0)
+    let hosts_match = a.host_hash == b.host_hash || a.host_hash == 0 || b.host_hash == 0;
+    a.pid == b.pid && a.tid == b.tid && hosts_match
 }
 
 impl Searches {
@@ -56,7 +63,7 @@ impl Searches {
         !self.trees.is_empty()
     }
 
-    pub fn tree_line(&mut self, writer: Writer, text: &str, at: Source, run: &mut Run) {
+    pub fn tree_line(&mut self, writer: Writer, text: &str, at: Source, run: &mut LoggedRun) {
         let Some(place) = self.trees.iter().position(|(owner, _)| same(*owner, thread(writer)))
         else {
             return;
@@ -72,8 +79,9 @@ impl Searches {
         }
     }
 
-    /// `4, crossNic 1, nChannels 1, bw 20.0/20.0, type NVL/PHB, …`; once `speed` for `bw`.
-    pub fn pattern(&mut self, writer: Writer, text: &str, at: Source, run: &mut Run) {
+    /// `4, crossNic 1, nChannels 1, bw 20.0/20.0, type NVL/PHB, …`. Pattern 4 is the ring, and
+    /// old releases write `speed` for `bw`.
+    pub fn pattern(&mut self, writer: Writer, text: &str, at: Source, run: &mut LoggedRun) {
         if !text.starts_with("4,") {
             self.rings.entry(thread(writer)).and_modify(|(_, are_rings)| *are_rings = false);
             return;
@@ -87,7 +95,7 @@ impl Searches {
             let (within, between) = field("bw ").or(field("speed "))?.split_once('/')?;
             let speed = |text: &str| text.parse().ok().filter(|speed| (0.0..1e6).contains(speed));
             field("type ")?;
-            Some(Recorded::new(channels, [speed(within)?, speed(between)?], at))
+            Some(RecordedRings::new(channels, speed(within)?, speed(between)?, at))
         };
         if self.rings.len() == MAX_OPEN_RINGS {
             self.finish(run);
@@ -96,11 +104,13 @@ impl Searches {
             Some(rings) => self.rings.insert(thread(writer), (rings, true)),
             None => self.rings.remove(&thread(writer)),
         };
-        earlier.into_iter().for_each(|(rings, _)| run.add_rings(rings));
+        if let Some((rings, _)) = earlier {
+            run.add_rings(rings);
+        }
     }
 
     /// ` 0 : NET/1 GPU/0 GPU/7 NET/3`.
-    pub fn channel(&mut self, writer: Writer, text: &str, run: &Run) {
+    pub fn channel(&mut self, writer: Writer, text: &str, run: &LoggedRun) {
         let Some((rings, are_rings)) = self.rings.get_mut(&thread(writer)) else { return };
         let mut gpus = 0;
         for word in text.split_ascii_whitespace() {
@@ -122,9 +132,11 @@ impl Searches {
         }
     }
 
-    pub fn finish(&mut self, run: &mut Run) {
+    pub fn finish(&mut self, run: &mut LoggedRun) {
         let mut all: Vec<_> = self.rings.drain().map(|(_, (rings, _))| rings).collect();
         all.sort_by_key(|rings| rings.at.line());
-        all.into_iter().for_each(|rings| run.add_rings(rings));
+        for rings in all {
+            run.add_rings(rings);
+        }
     }
 }

@@ -2,11 +2,11 @@
 //! here, and is never decoded.
 
 use super::record::Record;
-use crate::run::Sign;
+use crate::run::LogEvent;
 
 #[derive(Clone, Copy)]
 pub(super) enum Topic {
-    Sign(Sign),
+    LogEvent(LogEvent),
     TreeStart,
     TreeLine,
     Pattern,
@@ -27,22 +27,23 @@ impl Topic {
     pub fn of(record: &Record) -> Option<Self> {
         let message = record.message;
         let is = |start: &[u8]| message.starts_with(start);
-        let sign = Self::Sign;
+        let event = Self::LogEvent;
         Some(match *message.first()? {
-            b'C' if is(b"Could not find a path for pattern 4") => sign(Sign::NoRing),
-            b'P' if is(b"P2P is disabled between") => sign(Sign::P2pRefused),
+            b'C' if is(b"Could not find a path for pattern 4") => event(LogEvent::NoRing),
+            b'P' if is(b"P2P is disabled between") => event(LogEvent::P2pRefused),
             _ if record.is_warning => Self::Warning,
             b'C' if is(b"Channel ") => Self::Connection,
             b'C' if is(b"CPU/") => Self::TreeLine,
             b'N' => return Self::of_capital_n(message),
             b'A' if is(b"AllGather: ") && message.ends_with(b"}") => {
-                memchr::memmem::find(message, b"Algo NVLS ").map(|_| sign(Sign::NvlsAllGather))?
+                memchr::memmem::find(message, b"Algo NVLS ")
+                    .map(|_| event(LogEvent::NvlsAllGather))?
             }
-            b'G' if is(b"GPU Direct RDMA Disabled for GPU") => sign(Sign::TooFarForGpudirect),
+            b'G' if is(b"GPU Direct RDMA Disabled for GPU") => event(LogEvent::TooFarForGpudirect),
             b'K' if is(b"KV Convert to int : could not find value of ''")
                 || is(b"KV Convert to int : could not find value of 'Unknown") =>
             {
-                sign(Sign::UnreadableLink)
+                event(LogEvent::UnreadableLink)
             }
             b'P' if is(b"Pattern ") => Self::Pattern,
             b'U' if is(b"Using network ") => Self::Network,
@@ -68,12 +69,12 @@ impl Topic {
             b"NCCL " if is(b"NCCL version ") => Self::Version,
             b"NVLS " if is(b"NVLS comm ") => Self::NvlsHead,
             b"NVLS " if is(b"NVLS multicast support is available") => {
-                Self::Sign(Sign::NvlsAvailable)
+                Self::LogEvent(LogEvent::NvlsAvailable)
             }
             b"NVLS " if is(b"NVLS multicast support is not available") => {
-                Self::Sign(Sign::NvlsUnavailable)
+                Self::LogEvent(LogEvent::NvlsUnavailable)
             }
-            b"NET/I" if is(b"NET/IB : No device found") => Self::Sign(Sign::NoIbDevice),
+            b"NET/I" if is(b"NET/IB : No device found") => Self::LogEvent(LogEvent::NoIbDevice),
             b"NET/O" if is(b"NET/OFI Initializing aws-ofi-nccl ") => Self::Software("aws-ofi-nccl"),
             b"NET/O" if is(b"NET/OFI Using Libfabric version ") => Self::Software("libfabric"),
             // With a digit it is a row of the table of paths.

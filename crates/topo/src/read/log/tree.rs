@@ -2,7 +2,7 @@
 
 use crate::{
     Gpu, NcclVersion, Nic, Part, PartKind, Source, Topology,
-    topology::{Basis, Maker, Nvlink, Peer, UNLIMITED, Uplink, nvlink_gb_s},
+    topology::{Basis, CpuVendor, Nvlink, Peer, UNLIMITED, Uplink, nvlink_gb_s},
 };
 
 /// A tree that is being printed.
@@ -26,7 +26,7 @@ pub(super) fn split_id(id: &str) -> Option<(u64, u64)> {
 
 /// NCCL's number for a PCI device, as a bus id.
 pub(crate) fn bus_id(id: u64) -> String {
-    format!("{:04x}:{:02x}:{:02x}.{:x}", id >> 20, id >> 12 & 0xff, id >> 4 & 0xff, id & 0xf)
+    format!("{:04x}:{:02x}:{:02x}.{:x}", id >> 20, (id >> 12) & 0xff, (id >> 4) & 0xff, id & 0xf)
 }
 
 impl Tree {
@@ -35,7 +35,8 @@ impl Tree {
         Self { node, above: Vec::new(), host: None, ranks: Vec::new(), nvlinks: Vec::new() }
     }
 
-    /// `None` if the line cannot be placed, which spoils the tree.
+    /// Adds a line such as `+ PCI[24.0] - GPU/1000 (0)`. `None` if it cannot be placed, and the tree
+    /// must then be dropped.
     pub fn line(&mut self, text: &str, at: Source) -> Option<()> {
         let Some((link, target)) =
             text.trim_start().strip_prefix("+ ").and_then(|rest| rest.split_once(" - "))
@@ -86,11 +87,11 @@ impl Tree {
             // NUMA node -1 prints as all ones.
             let numa = if numa > 0xffff { "-1".to_owned() } else { numa.to_string() };
             let mut part = Part::new(PartKind::Cpu, numa, None, at);
-            part.cpu.maker = match details.get(..4)? {
-                "1/1/" => Maker::Intel(0),
-                "1/2/" => Maker::Amd,
-                power if power.starts_with("2/") => Maker::Power,
-                _ => Maker::Other,
+            part.cpu.vendor = match details.get(..4)? {
+                "1/1/" => CpuVendor::Intel(0),
+                "1/2/" => CpuVendor::Amd,
+                power if power.starts_with("2/") => CpuVendor::Power,
+                _ => CpuVendor::Other,
             };
             self.above.push((0, self.node.add(part).ok()?));
         }
@@ -137,22 +138,30 @@ impl Tree {
         // The version may come later or never, and Blackwell's links are rated by it.
         let mut versions = [nccl, NcclVersion::NEWEST, NcclVersion::LAST_ROUND_NVLINK].into_iter();
         let explained = versions.find_map(|nccl| Some((generation(&nvlinks, nccl)?, nccl)));
-        let (sm, nccl) = explained.map_or((None, nccl), |(sm, nccl)| (Some(sm), nccl));
+        let sm = explained.map(|(sm, _)| sm);
+        let nccl = explained.map_or(nccl, |(_, version)| version);
         for (gpu, far, gb_s) in &nvlinks {
             let id = far
                 .strip_prefix("GPU/")
                 .or(far.strip_prefix("DEV/"))
                 .and_then(split_id)
                 .map(|(_, id)| bus_id(id));
-            let part = id
-                .map(|id| node.gpus.iter().map(Gpu::part).find(|&part| node.parts[part].id == id));
-            let peer = part.map_or(Peer::Switch, |part| part.map_or(Peer::Absent, Peer::Gpu));
+            let peer = match id {
+                None => Peer::Switch,
+                Some(id) => {
+                    let mut parts = node.gpus.iter().map(Gpu::part);
+                    parts.find(|&part| node.parts[part].id == id).map_or(Peer::Absent, Peer::Gpu)
+                }
+            };
             let count = (gb_s / nvlink_gb_s(sm?, nccl)).round() as u32;
             node.gpus[*gpu].nvlinks.push(Nvlink { peer, count });
         }
         let mut gpus: Vec<_> = ranks.into_iter().zip(node.gpus).collect();
         gpus.sort_by_key(|(_, gpu)| &node.parts[gpu.part].id);
-        (0..).zip(&mut gpus).for_each(|(dev, (_, gpu))| (gpu.dev, gpu.sm) = (dev, sm));
+        for (dev, (_, gpu)) in (0..).zip(&mut gpus) {
+            gpu.dev = dev;
+            gpu.sm = sm;
+        }
         gpus.sort_by_key(|&(rank, _)| rank);
         node.gpus = gpus.into_iter().map(|(_, gpu)| gpu).collect();
         (!node.gpus.is_empty()).then_some(node)
