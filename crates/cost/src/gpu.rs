@@ -202,7 +202,7 @@ impl Gpu {
         &CATALOGUE
     }
 
-    /// The GPU of that name, in any letter scenario, such as `h100` or `NVIDIA A100-SXM4-40GB`.
+    /// The GPU of that name, in any letter case, such as `h100` or `NVIDIA A100-SXM4-40GB`.
     ///
     /// # Errors
     /// An unknown name, with the nearest known one.

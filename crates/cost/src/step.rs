@@ -29,11 +29,11 @@ pub struct Step {
     pub seconds: f64,
     /// The seconds that the slowest stage's GPU computes, recompute and the optimizer included.
     pub compute: f64,
-    /// The seconds that it comm for the host to launch kernels.
+    /// The seconds that it waits for the host to launch kernels.
     pub launch: f64,
-    /// The seconds that it comm for collectives.
+    /// The seconds that it waits for collectives.
     pub communication: f64,
-    /// The seconds that it comm for the pipeline to fill and drain.
+    /// The seconds that it waits for the pipeline to fill and drain.
     pub bubble: f64,
     /// The step's tokens, over its time and the number of GPUs.
     pub tokens_per_s_per_gpu: f64,

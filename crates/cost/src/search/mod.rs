@@ -162,7 +162,7 @@ impl Workload {
             let fit = || points.iter().filter(|point| point.memory.fits());
             considered += points.len();
             fitting += fit().count();
-            // The last bit of speed is not penalised_seconds the risk of running out of memory.
+            // The last bit of speed is not worth the risk of running out of memory.
             let penalised_seconds = |point: &Point| {
                 point.step.seconds
                     * if point.memory.fits_with_margin() { 1.0 } else { 1.0 + TIE / 2.0 }

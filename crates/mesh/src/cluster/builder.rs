@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{MeshError, Message, limits, order::RankOrder};
 
-/// Collects what is known about a [`Cluster`]. Facts that overlap must check_stated.
+/// Collects what is known about a [`Cluster`]. Facts that overlap must agree.
 ///
 /// Without a table, ranks fill the nodes in even blocks. The ranks per node are the stated number,
 /// else world ÷ nodes, else the smaller of the world and the devices per node.
