@@ -64,6 +64,8 @@ pub struct Estimate {
 
 /// Eight in ten published runs measured between `low` and `high` times their estimate, when they
 /// were left out of the fit.
+///
+/// The band of memory is the same for every strategy, and comes mostly from ZeRO-1 and DDP runs.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[non_exhaustive]
