@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
 use meshplan::{
-    Diagnostic, Finding, Message, Severity, Syntax,
+    Diagnostic, Finding, Message, Setting, Severity, Syntax,
     driver::Outcome,
     report::{Report, ReportError},
 };
@@ -56,6 +56,11 @@ impl Output {
     /// The findings of `report`, as they are shown.
     pub fn findings<T>(&self, report: &Report<T>) -> Vec<Finding> {
         report.findings().iter().map(|finding| self.spelt(finding)).collect()
+    }
+
+    /// `setting` as a flag, if it has one.
+    pub fn spell(&self, setting: &Setting) -> Option<String> {
+        self.flags.spell(setting)
     }
 
     fn spelt(&self, finding: &Finding) -> Finding {

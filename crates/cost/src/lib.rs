@@ -43,8 +43,6 @@ mod partition;
 mod scenario;
 mod search;
 mod step;
-#[doc(hidden)]
-pub mod text;
 mod traffic;
 mod training;
 

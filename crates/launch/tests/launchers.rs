@@ -244,4 +244,5 @@ fn host_lists_expand_or_say_why_not() {
 fn one_visible_device_with_no_local_rank_is_an_assumed_binding() {
     let launch = detect("RANK=3 WORLD_SIZE=8 CUDA_VISIBLE_DEVICES=0").unwrap();
     assert_eq!((launch.device(), launch.findings()[0].code()), (Ok(0), "assumed-binding"));
+    assert_eq!(launch.findings()[0].ranks(), [launch.rank()]);
 }

@@ -30,8 +30,6 @@ mod plan;
 mod rank;
 mod request;
 mod strategy;
-#[doc(hidden)]
-pub mod text;
 
 pub use axis::{Axis, Split};
 pub use cluster::{Cluster, ClusterBuilder, Scope};
@@ -46,4 +44,6 @@ pub use plan::{GradientGroups, Plan, PlannedCommunicator};
 pub use rank::{Coord, GroupRank, Rank};
 pub use request::Request;
 pub use strategy::Strategy;
+#[doc(hidden)]
+pub use util::text;
 pub use util::{Message, Setting};

@@ -3,8 +3,6 @@
 use std::io::{self, ErrorKind};
 
 use mesh::{Diagnostic, Message};
-#[allow(unused_imports)]
-pub(crate) use util::file::write_atomically;
 use util::message;
 
 /// The largest job file or saved plan: 64 MiB.

@@ -61,6 +61,10 @@ pub use topo;
 struct Readme;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../../docs/meshes.md")]
+struct Meshes;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../../docs/launchers.md")]
 struct Launchers;
 

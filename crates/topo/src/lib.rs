@@ -32,8 +32,6 @@ mod settings;
 mod source;
 mod topology;
 mod version;
-#[doc(hidden)]
-pub mod words;
 
 pub use diagnosis::{Diagnosis, Remedy};
 pub use error::TopoError;

@@ -77,7 +77,7 @@ pub fn run(args: &Args, output: &Output) -> Result<u8> {
             return Ok(output.print_findings_to_stderr(&report));
         }
     }
-    output.print(&report, |summary| text::render(summary, &evidence, args.paths))
+    output.print(&report, |summary| text::render(summary, &evidence, args.paths, output))
 }
 
 impl Args {

@@ -8,7 +8,7 @@ use util::text::{counted, excerpt, figure, numbered, shown};
 
 use super::paths;
 use crate::{
-    output::BOLD,
+    output::{BOLD, Output},
     table::{columns, indented, labelled, paragraphs, table},
 };
 
@@ -16,8 +16,13 @@ use crate::{
 const MAX_LISTED: usize = 12;
 const MAX_VARIABLE_CHARS: usize = 200;
 
-pub fn render(summary: &DoctorSummary, evidence: &Evidence, with_paths: bool) -> String {
-    let diagnosis = summary.diagnosis();
+pub fn render(
+    summary: &DoctorSummary,
+    evidence: &Evidence,
+    with_paths: bool,
+    output: &Output,
+) -> String {
+    let diagnosis = &summary.diagnosis().spelt(|setting| output.spell(setting));
     let mut sections = vec![
         overview(evidence, diagnosis),
         section("Rings of the whole job", &job_rings(diagnosis)),

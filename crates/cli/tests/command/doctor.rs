@@ -10,6 +10,12 @@ use crate::{codes, json, meshplan, refused, stdout, text};
 const NODE: &str = "../topo/tests/samples/topology-v1.xml";
 
 #[test]
+fn what_is_not_known_names_the_flag_that_gives_it() {
+    let printed = text(&format!("doctor {NODE}"));
+    assert!(printed.contains("`--nodes`") && printed.contains("`--nccl`"), "{printed}");
+}
+
+#[test]
 fn json_has_the_paths_the_rings_and_the_remedies() {
     let report = json(&format!("doctor {NODE} --nodes 2"), 0);
     assert_eq!(codes(&report), ["idle-nics", "no-gpudirect"]);

@@ -79,7 +79,7 @@ fn experts_are_stored_once_however_they_are_spread() {
 fn a_job_that_is_too_big_gets_the_excess_and_a_small_change() {
     let too_big = llama(Training::new(8192).micro_batch(4), 1, request("full"));
     let found = finding(&too_big.findings, "does-not-fit").unwrap();
-    let excess = meshplan_cost::text::bytes(too_big.memory.total - (80 << 30));
+    let excess = util::text::bytes(too_big.memory.total - (80 << 30));
     assert!(!too_big.fits && found.message().contains(&excess), "{found}");
     assert!(found.fix().starts_with("set `micro_batch = 1`, `grad_accum = 4`, which"), "{found}");
 

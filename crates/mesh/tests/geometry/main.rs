@@ -1,6 +1,7 @@
 //! The `mesh` crate through its public interface.
 
 mod allocations;
+mod findings;
 mod islands;
 mod laws;
 mod layouts;

@@ -1,3 +1,0 @@
-//! The former home of some of `util::text`.
-
-pub use util::text::{bytes, params, seconds};
