@@ -1,6 +1,7 @@
 //! Which axes and views of a plan are worth a reader's attention. Text, pages, `doctor` and
 //! `check` all choose theirs here.
-#![cfg_attr(not(feature = "files"), allow(dead_code))]
+// Each feature uses only some of these.
+#![cfg_attr(not(all(feature = "comm", feature = "files")), allow(dead_code))]
 
 use mesh::{Axis, Plan};
 

@@ -9,7 +9,7 @@ use util::{key, message, text::quoted};
 use super::{Report, ReportError, axes_fields::AxesFields, resolve, with_usual_devices};
 use crate::Job;
 
-/// The options of [`axes`]. By default there is no mesh, no rule and no tensor.
+/// The options of [`axes()`]. By default there is no mesh, no rule and no tensor.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct AxesOptions {
