@@ -339,10 +339,7 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
                         format!("in a group of {size} the input must be {size} times the output")
                     }
                 };
-                (
-                    format!("the input has {inputs} elements and the output {outputs}"),
-                    format!("{rule}"),
-                )
+                (format!("the input has {inputs} elements and the output {outputs}"), rule)
             },
         )?;
         self.regions(input, output, in_place)
@@ -368,8 +365,7 @@ impl<B: Backend, M: Deref<Target = OpenMesh<B>>> Communicator<'_, B, M> {
             ),
             InPlace::Never => (false, "use separate ranges"),
         };
-        require(apart || allowed, || ("the input and the output overlap", format!("{fix}")))
-            .map(|()| regions)
+        require(apart || allowed, || ("the input and the output overlap", fix)).map(|()| regions)
     }
 
     fn addressed<'a, T: Element>(

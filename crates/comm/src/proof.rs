@@ -182,7 +182,7 @@ impl<B: Backend> Trial<'_, B> {
             excerpt(&expected, first_wrong),
             excerpt(&seen, first_wrong)
         );
-        let fix = format!("{advice}");
+        let fix = advice;
         let misplaced =
             self.members.iter().zip(&seen).filter(|&(&member, &seen)| Some(member) != seen);
         Err(CommError::new(CommErrorKind::ProofFailed, cause)

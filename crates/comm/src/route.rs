@@ -43,7 +43,7 @@ pub(crate) fn find_route(routes: &[Route], name: &str) -> Result<usize> {
     routes.iter().position(|route| route.name == name).ok_or_else(|| {
         let hint = text::suggest(name, routes.iter().map(|route| route.name.as_str()));
         CommError::invalid(format!("there is no axis, view or label {}", text::quoted(name)))
-            .with_fix(format!("{hint}"))
+            .with_fix(hint)
     })
 }
 
