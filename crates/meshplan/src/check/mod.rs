@@ -90,9 +90,8 @@ impl Check {
         let mut sizes = self.sizes.clone();
         sizes.resize(MAX_SIZES, 0);
         if !runner.is_same_on_all_ranks(&sizes)? {
-            return Err(Diagnostic::new(format!("this rank checks {:?} bytes, and others do not"))
-                .with_fix("give every rank the same sizes")
-                .into());
+            let cause = format!("this rank checks {:?} bytes, and others do not", self.sizes);
+            return Err(Diagnostic::new(cause).with_fix("give every rank the same sizes").into());
         }
         let mut axes = Vec::new();
         for axis in checked_axes(mesh.plan()) {
