@@ -1,4 +1,4 @@
-//! What the fuzz targets share. `docs/fuzzing.md` describes them.
+//! What the fuzz targets share. `docs/contributing.md` describes them.
 
 use std::{env, fmt::Display, fs, path::PathBuf, process, sync::LazyLock};
 
