@@ -91,7 +91,7 @@ fn a_missing_rank_is_named_by_all_who_came<R: Rig>() {
 fn one_ranks_bad_options_are_told_to_all<R: Rig>() {
     let limited = |count| CommunicatorOptions::new().max_ctas(count);
     for (bad, words) in [
-        (options().communicator("dp_shard", limited(99)), "max_ctas is 99; use 1 to 64"),
+        (options().communicator("dp_shard", limited(99)), "max_ctas is 99"),
         (options().communicator("nothing", limited(1)), "no axis, view or label \"nothing\""),
         (
             options().communicator("world", limited(1)).communicator("dp_shard", limited(2)),

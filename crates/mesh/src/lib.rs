@@ -44,6 +44,4 @@ pub use plan::{GradientGroups, Plan, PlannedCommunicator};
 pub use rank::{Coord, GroupRank, Rank};
 pub use request::Request;
 pub use strategy::Strategy;
-#[doc(hidden)]
-pub use util::text;
 pub use util::{Message, Setting};

@@ -99,7 +99,7 @@ impl Settings {
 
     /// The value of a variable, unless it is unset or empty.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.text(name)
+        self.seen(name).map(|seen| seen.value.as_str())
     }
 
     /// The version of NCCL.
@@ -178,12 +178,8 @@ impl Settings {
         self.vars.get(name).filter(|seen| !seen.value.is_empty())
     }
 
-    pub(crate) fn text(&self, name: &str) -> Option<&str> {
-        self.seen(name).map(|seen| seen.value.as_str())
-    }
-
     pub(crate) fn number(&self, name: &str) -> Option<u32> {
-        self.text(name)?.parse().ok()
+        self.get(name)?.parse().ok()
     }
 
     pub(crate) fn is_on(&self, name: &str) -> bool {
@@ -191,16 +187,16 @@ impl Settings {
     }
 
     pub(crate) fn level(&self, name: &str) -> Option<PathType> {
-        level(self.text(name)?)
+        level(self.get(name)?)
     }
 
     pub(crate) fn visible_devices(&self) -> Option<Vec<u32>> {
-        devices(self.text(VISIBLE_DEVICES)?)
+        devices(self.get(VISIBLE_DEVICES)?)
     }
 
     /// The variable that makes NCCL use sockets whatever the NICs can do.
     pub(crate) fn forces_sockets(&self) -> Option<&'static str> {
-        match self.text("NCCL_NET") {
+        match self.get("NCCL_NET") {
             Some(net) => net.eq_ignore_ascii_case("socket").then_some("NCCL_NET"),
             None => self.is_on("NCCL_IB_DISABLE").then_some("NCCL_IB_DISABLE"),
         }
@@ -213,7 +209,7 @@ impl Settings {
             Some((only, list)) => only.trim().eq_ignore_ascii_case(collective).then_some(list),
             None => Some(entry),
         };
-        let entries = self.text(name).unwrap_or_default().rsplit(';');
+        let entries = self.get(name).unwrap_or_default().rsplit(';');
         let Some(list) = entries.filter(|entry| !entry.is_empty()).find_map(applies) else {
             return true;
         };
@@ -224,7 +220,7 @@ impl Settings {
     /// Whether a list such as `NCCL_IB_HCA` takes a device. Entries are prefixes with an optional
     /// `:port`; a leading `^` excludes them and `=` makes them exact.
     pub(crate) fn picks(&self, name: &str, device: &str, port: u32) -> bool {
-        let Some((excludes, list)) = self.text(name).map(negated) else { return true };
+        let Some((excludes, list)) = self.get(name).map(negated) else { return true };
         let (exact, list) = list.strip_prefix('=').map_or((false, list), |list| (true, list));
         let matches = |entry: &str| {
             let (start, only) = entry.split_once(':').unwrap_or((entry, ""));

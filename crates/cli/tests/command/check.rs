@@ -79,7 +79,7 @@ fn without_a_back_end_only_none_passes() {
 #[test]
 fn every_rank_tells_of_a_failure() {
     for (flags, code, words) in [
-        (&["--tp 2", "--tp 1"][..], "ranks-disagree", "`tp`: 2 on rank 0 ("),
+        (&["--tp 2", "--tp 1"][..], "ranks-disagree", "`--tp`: 2 on rank 0 ("),
         (&["--timeout 0.2"], "missing-rank", "rank 1 of 2 did not arrive within 200ms"),
     ] {
         let outputs = job(flags);
@@ -137,5 +137,5 @@ fn bad_input_is_refused() {
     refused("RANK=0 WORLD_SIZE=2 check", "export MASTER_ADDR");
     refused("RANK=0 WORLD_SIZE=2 check --store gpu1", "HOST:PORT");
     refused("RANK=0 WORLD_SIZE=2 check --backend threads", "but env started 2");
-    refused("RANK=0 WORLD_SIZE=1 check --world 2", "world` is 2, but the job has 1 rank");
+    refused("RANK=0 WORLD_SIZE=1 check --world 2", "`--world` is 2, but the job has 1 rank");
 }

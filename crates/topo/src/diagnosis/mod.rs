@@ -157,10 +157,7 @@ impl Diagnosis {
 
     /// The variables that were given or found, by name.
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.settings
-            .vars
-            .keys()
-            .filter_map(|name| Some((name.as_str(), self.settings.text(name)?)))
+        self.settings.vars.keys().filter_map(|name| Some((name.as_str(), self.settings.get(name)?)))
     }
 
     /// The node [as the job sees it](Topology::under), if a file shows one.

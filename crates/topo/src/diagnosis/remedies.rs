@@ -128,7 +128,7 @@ fn applicable_changes(
         node.gpus.iter().all(|gpu| gpu.gpudirect) && settings.forces_sockets().is_none();
     let switched = || node.gpus.iter().map(|gpu| gpu.nvlinks_to(Peer::Switch));
     let on_nvlink = node.islands().len() == 1;
-    let is_unset = |name| settings.text(name).is_none();
+    let is_unset = |name| settings.get(name).is_none();
     let conditional = [
         (Change::Gpudirect, lacks_gpudirect && can_gpudirect && !within_node),
         (Change::AllowP2p, settings.driver_p2p == Some(false)),
@@ -193,7 +193,7 @@ impl Change {
         match self {
             Self::Gpudirect => "turn GPUDirect RDMA on".into(),
             Self::Unset(name) => {
-                format!("unset {name} (now {})", excerpt(settings.text(name).unwrap_or_default()))
+                format!("unset {name} (now {})", excerpt(settings.get(name).unwrap_or_default()))
             }
             Self::Set(name, value) => format!("set {name}={value}"),
             Self::AllowP2p => "make the driver allow P2P".into(),
