@@ -15,14 +15,14 @@ use meshplan::{Rank, Store};
 use meshplan_fuzz::accepted;
 use store::{client::TcpStore, server::Server, wire::Host};
 
-#[path = "../../../../crates/comm/src/store/tcp"]
+#[path = "../../../../crates/rendezvous/src/store/tcp"]
 #[expect(dead_code, reason = "only joining a job calls the rest")]
 mod store {
     pub mod client;
     pub mod server;
     pub mod wire;
 
-    pub fn tempo(_world: u32) -> u32 {
+    pub fn timeout_scale(_world: u32) -> u32 {
         1
     }
 }
