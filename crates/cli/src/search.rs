@@ -20,7 +20,7 @@ use crate::{
 #[command(allow_negative_numbers = true, after_help = EXAMPLES)]
 pub struct Args {
     /// How many layouts to show
-    #[arg(long, value_name = "N", default_value = "10")]
+    #[arg(long, value_name = "N", default_value = "10", value_parser = crate::values::top)]
     top: NonZeroUsize,
     /// Write the winner as a job file, in JSON if FILE ends in .json; - prints it instead of the report
     #[arg(long, value_name = "FILE")]

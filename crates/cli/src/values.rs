@@ -1,6 +1,6 @@
 //! Parsers for the values of flags. Each error says what to type instead.
 
-use std::time::Duration;
+use std::{num::NonZeroUsize, time::Duration};
 
 use meshplan::Rank;
 use util::parse;
@@ -25,6 +25,31 @@ pub fn timeout(text: &str) -> Result<Duration, &'static str> {
 /// The entries of a comma-separated list, which may be empty or end in a comma.
 pub fn list(text: &str) -> impl Iterator<Item = &str> {
     parse::list(text).filter(move |_| !text.trim().is_empty())
+}
+
+/// Refuses an entry such as the `096` of `4,096`, which is one number typed into a list.
+pub fn no_thousands_comma(text: &str) -> Result<(), &'static str> {
+    let is_digit_group = |entry: &str| {
+        entry.len() == 3
+            && entry.starts_with('0')
+            && entry.bytes().all(|byte| byte.is_ascii_digit())
+    };
+    if list(text).any(is_digit_group) {
+        return Err("commas separate the entries here, so write a number such as 4,096 as 4096");
+    }
+    Ok(())
+}
+
+pub fn top(text: &str) -> Result<NonZeroUsize, &'static str> {
+    let count = parse::decimal_count(text).ok().and_then(|count| usize::try_from(count).ok());
+    count.and_then(NonZeroUsize::new).ok_or("use a whole number from 1")
+}
+
+pub fn element_bytes(text: &str) -> Result<u8, &'static str> {
+    let bytes = parse::exact_count(text).ok().and_then(|bytes| u8::try_from(bytes).ok());
+    bytes
+        .filter(|&bytes| bytes > 0)
+        .ok_or("use a number of bytes from 1 to 255, such as 2 for bf16")
 }
 
 /// The name and the value of `NAME=VALUE`, where `form` is how the flag's help writes that.

@@ -43,7 +43,7 @@ impl Batch {
             }
         }
         let cause = message!(
-            "{} does not come out of {} × micro-batch {} × {} = {product}",
+            "{} does not equal {} × micro-batch {} × {} = {product}",
             setting("global_batch", sequences),
             counted(dp, "data-parallel rank"),
             stated.micro.to_string(),

@@ -86,7 +86,7 @@ impl Workload {
     pub fn new(model: Model, training: Training, hardware: Hardware) -> Result<Self, CostError> {
         training.check(model.layers())?;
         let gpu = hardware.gpu()?;
-        let precision = training.number_format();
+        let precision = training.precision_or_default();
         let lacking = match precision {
             Precision::Bf16 => !gpu.bf16,
             Precision::Fp8 => gpu.fp8_tflops.is_none(),

@@ -98,7 +98,7 @@ fn not_validated(scenario: &Scenario<'_>) -> Option<Finding> {
         (model.shape.experts.is_some(), "experts"),
         (model.shape.keys_seen(seq_len) < f64::from(seq_len) / 2.0, "a sliding window"),
         (training.trained_share() < 1.0, "frozen weights"),
-        (training.number_format() == Precision::Fp32, "fp32"),
+        (training.precision_or_default() == Precision::Fp32, "fp32"),
         (training.optimizer.is_some_and(|kind| kind != Optimizer::AdamW), "this optimizer"),
         (has_pipeline && training.schedule == Some(Schedule::GPipe), "GPipe"),
         (keeps_weights && !has_pipeline, "weights kept gathered with no pipeline"),

@@ -37,7 +37,7 @@ impl Scenario<'_> {
 
     /// The bytes of one element of an activation or a gathered weight.
     pub fn element_bytes(&self) -> f64 {
-        self.training().number_format().bytes()
+        self.training().precision_or_default().bytes()
     }
 
     /// The tokens of one micro-batch on one tensor-parallel group.
@@ -56,7 +56,7 @@ impl Scenario<'_> {
 
     /// The share of the layers that are computed again whole.
     pub fn recomputed(&self) -> f64 {
-        self.recompute.whole_layers(self.shape().layers)
+        self.recompute.recomputed_share(self.shape().layers)
     }
 
     /// Whether the inputs that tensor parallelism gathered are dropped, and gathered again later.

@@ -186,7 +186,7 @@ impl Timer<'_> {
 
     /// As [`flop`](Self::flop), for attention and the output projection, which stay out of fp8.
     fn wide_flop(&self) -> f64 {
-        match self.scenario.training().number_format() {
+        match self.scenario.training().precision_or_default() {
             Precision::Fp8 => self.flop(Precision::Bf16),
             precision => self.flop(precision),
         }
@@ -231,7 +231,8 @@ impl Timer<'_> {
         let scenario = self.scenario;
         let training = scenario.training();
         let weights = scenario.shape().active_weights(scenario.layout().tp.size);
-        let products = 2.0 * weights * scenario.tokens() * self.flop(training.number_format());
+        let products =
+            2.0 * weights * scenario.tokens() * self.flop(training.precision_or_default());
         let scores = scenario.score_flops() * scenario.tokens() / scenario.tp();
         let scores = scores * self.wide_flop() / self.constants.attention_efficiency;
         let pointwise = self.pointwise(scenario.intermediates(false));

@@ -97,7 +97,7 @@ impl Training {
         overlap_tp: bool,
     }
 
-    pub(crate) fn number_format(&self) -> Precision {
+    pub(crate) fn precision_or_default(&self) -> Precision {
         self.precision.unwrap_or(Precision::Bf16)
     }
 
@@ -141,10 +141,10 @@ impl Training {
             let cause = "summing gradients in fp8 is not modelled";
             return Err(CostError::new("reduce_precision", cause, "use bf16, fp16 or fp32"));
         }
-        if let Some(Recompute::Layers(some)) = self.recompute
-            && some > layers
+        if let Some(Recompute::Layers(count)) = self.recompute
+            && count > layers
         {
-            let cause = format!("cannot recompute {some} of {layers} layers");
+            let cause = format!("cannot recompute {count} of {layers} layers");
             let fix = message!("lower {}", key("recompute"));
             return Err(CostError::new("recompute", cause, fix).with_size("layers", layers));
         }
@@ -200,7 +200,7 @@ pub enum Precision {
 
 impl Named for Precision {
     const NAMES: &[(Self, &[&str])] = &[
-        (Self::Fp32, &["fp32", "float32", "f32", "tf32"]),
+        (Self::Fp32, &["fp32", "float32", "f32", "float", "tf32"]),
         (Self::Bf16, &["bf16", "bfloat16", "bf16-mixed"]),
         (Self::Fp16, &["fp16", "float16", "f16", "half", "16-mixed"]),
         (Self::Fp8, &["fp8", "float8", "float8_e4m3fn", "float8_e5m2"]),
@@ -283,7 +283,7 @@ by_name!(Schedule, "schedule");
 pub enum GradSync {
     /// All of them.
     Every,
-    /// All reduce-scatter, and the last also all-reduces.
+    /// Every micro-batch reduce-scatters, and only the last all-reduces.
     AllReduceLast,
     /// Only the last, so whole gradients are kept until then.
     Last,
@@ -340,11 +340,11 @@ impl Named for Recompute {
 
 impl Recompute {
     /// The share of the layers that run their whole forward pass again.
-    pub(crate) fn whole_layers(self, layers: u32) -> f64 {
+    pub(crate) fn recomputed_share(self, layers: u32) -> f64 {
         let again = match self {
             Self::None | Self::Attention | Self::Selective => 0,
             Self::Alternate => layers / 2,
-            Self::Layers(some) => some,
+            Self::Layers(count) => count,
             Self::Full => layers,
         };
         f64::from(again) / f64::from(layers)

@@ -16,7 +16,7 @@ pub struct Contact {
     pub address: Option<String>,
     /// `MASTER_PORT`.
     pub port: Option<String>,
-    /// Whether torchrun's own store holds that port.
+    /// Whether torchrun's agent already runs a store on `MASTER_PORT`.
     pub agent_store: bool,
     /// A host that probably runs a rank, to use when no variable gives an address.
     pub likely_host: Option<String>,
@@ -29,7 +29,7 @@ pub struct Contact {
     /// Whether MPI can start here: under such a launcher, a scheduler's PMI, or none.
     pub mpi_can_start: bool,
     /// An id of this job, which is the same on all its ranks.
-    pub job: Option<String>,
+    pub job_id: Option<String>,
     /// `NCCL_HOSTID`.
     pub host_id: Option<String>,
 }
@@ -38,8 +38,8 @@ impl Contact {
     pub(crate) fn read(vars: &Vars, launcher: Launcher, one_node: bool) -> Self {
         let given = |name| vars.get(name).map(str::trim).filter(|value| !value.is_empty());
         let owned = |name| given(name).map(str::to_owned);
-        let identity = job_variables(launcher).iter().chain(&["MESHPLAN_JOB_ID"]);
-        let identity: Vec<_> = identity.filter_map(|name| given(name)).collect();
+        let id_parts = job_variables(launcher).iter().chain(&["MESHPLAN_JOB_ID"]);
+        let id_parts: Vec<_> = id_parts.filter_map(|name| given(name)).collect();
         let by_mpirun = matches!(launcher, OpenMpi | Hydra | Mvapich | Pals | Jsrun);
         let by_pmi =
             matches!(launcher, Slurm | Flux) && given("PMIX_RANK").or(given("PMI_RANK")).is_some();
@@ -55,7 +55,7 @@ impl Contact {
             one_node,
             by_mpirun,
             mpi_can_start: by_mpirun || by_pmi || launcher == Single,
-            job: (!identity.is_empty()).then(|| identity.join("/")),
+            job_id: (!id_parts.is_empty()).then(|| id_parts.join("/")),
             host_id: owned("NCCL_HOSTID"),
         }
     }
@@ -90,7 +90,7 @@ fn likely_host(vars: &Vars, launcher: Launcher) -> Option<String> {
 fn mpirun_host(vars: &Vars) -> Option<String> {
     let from_uri = || {
         let (_, endpoints) = vars.get("OMPI_MCA_orte_hnp_uri")?.split_once("tcp://")?;
-        // Every host that has Docker has this address.
+        // Skip Docker's bridge address, which is the same on every host.
         endpoints.split(':').next()?.split(',').find(|&address| address != "172.17.0.1")
     };
     let from_name =
@@ -127,7 +127,7 @@ mod tests {
     fn only_the_winning_launcher_names_the_job() {
         let vars = [("SLURM_JOB_ID", "7"), ("SLURM_STEP_ID", "2"), ("TORCHELASTIC_RUN_ID", "x")];
         let jobs =
-            [Launcher::Slurm, Launcher::Torchrun, Launcher::Env].map(|it| read(it, &vars).job);
+            [Launcher::Slurm, Launcher::Torchrun, Launcher::Env].map(|it| read(it, &vars).job_id);
         assert_eq!(jobs, [Some("7/2".to_owned()), Some("x".to_owned()), None]);
     }
 }

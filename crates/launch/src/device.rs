@@ -15,20 +15,20 @@ use crate::{
 pub(crate) struct DeviceHints {
     pub visible: Option<VisibleDevices>,
     /// The GPUs that Slurm gave the job on this node.
-    on_node: Option<u32>,
+    slurm_gpus: Option<u32>,
     /// `MESHPLAN_DEVICE`.
-    chosen: Option<u32>,
+    device_override: Option<u32>,
 }
 
 impl DeviceHints {
     pub fn read(vars: &Vars) -> Result<Self, LaunchError> {
         let visible = vars.get("CUDA_VISIBLE_DEVICES").map(VisibleDevices::parse);
-        let count =
+        let ordinal_limit =
             visible.as_ref().map_or(MAX_RANKS, |visible| visible.devices().len().max(1) as u32);
         Ok(Self {
-            // Only a hint, and not the winning launcher's variable, so a bad one is passed over.
-            on_node: vars.count(Some("SLURM_GPUS_ON_NODE"), None).ok().flatten(),
-            chosen: vars.index(Some("MESHPLAN_DEVICE"), count)?,
+            // Slurm may not be the launcher, so an invalid value is ignored.
+            slurm_gpus: vars.count(Some("SLURM_GPUS_ON_NODE"), None).ok().flatten(),
+            device_override: vars.index(Some("MESHPLAN_DEVICE"), ordinal_limit)?,
             visible,
         })
     }
@@ -40,7 +40,8 @@ impl DeviceHints {
     /// The devices of this node, where the variables tell. One visible device tells nothing, since
     /// the launcher may have bound this rank to it.
     pub fn per_node(&self) -> Option<u32> {
-        self.on_node.or(self.visible_count().filter(|&count| count > 1 && self.chosen.is_none()))
+        self.slurm_gpus
+            .or(self.visible_count().filter(|&count| count > 1 && self.device_override.is_none()))
     }
 }
 
@@ -73,15 +74,16 @@ impl Launch {
         {
             return Err(none_visible(visible));
         }
-        if let Some(ordinal) = hints.chosen {
+        if let Some(ordinal) = hints.device_override {
             return Ok(Choice::Ordinal(ordinal));
         }
         let ranks = self.fewest_local_ranks();
         let visible = hints.visible_count();
-        if let Some(on_node) =
-            hints.on_node.filter(|&on_node| on_node < ranks && visible < Some(ranks))
+        if let Some(slurm_gpus) = hints.slurm_gpus
+            && slurm_gpus < ranks
+            && visible.is_none_or(|visible| visible < ranks)
         {
-            return Err(too_few(ranks, on_node, "SLURM_GPUS_ON_NODE"));
+            return Err(too_few(ranks, slurm_gpus, "SLURM_GPUS_ON_NODE"));
         }
         let local_rank = self.local_rank().or((self.world() == 1).then_some(0));
         match (visible, local_rank) {
@@ -108,15 +110,18 @@ impl Launch {
 
     /// A lower bound on the ranks of this node.
     fn fewest_local_ranks(&self) -> u32 {
-        let everyone = (self.nodes() == Some(1)).then_some(self.world());
-        self.local_world().or(everyone).or(self.local_rank().map(|rank| rank + 1)).unwrap_or(1)
+        let world_if_one_node = (self.nodes() == Some(1)).then_some(self.world());
+        self.local_world()
+            .or(world_if_one_node)
+            .or(self.local_rank().map(|rank| rank + 1))
+            .unwrap_or(1)
     }
 
     /// This process sees fewer devices than its node has ranks. Either the launcher bound each rank
     /// to its own devices, or ranks would share one.
     fn bound_device(&self, visible: u32, ranks: u32) -> Result<Choice, Finding> {
         let enough_for_each =
-            self.devices.on_node.is_some_and(|on_node| on_node / visible >= ranks);
+            self.devices.slurm_gpus.is_some_and(|slurm_gpus| slurm_gpus / visible >= ranks);
         let local_rank = self.local_rank().unwrap_or(0);
         let devices = self.visible_devices().map(VisibleDevices::devices);
         let may_be_bound = match self.launcher {

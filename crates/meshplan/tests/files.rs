@@ -63,7 +63,7 @@ fn a_bad_toml_file_is_refused_with_its_line() {
     for size in ["0", "-2", "4294967296", "2.5", "\"two\""] {
         refused(&with(&format!("pp = 2\ntp = {size}")), 7, "a whole number from 1 to 16777216");
     }
-    refused(&with("pp = 2\ntp = 3"), 7, "pp 2 × tp 3 does not divide the world of 16");
+    refused(&with("pp = 2\ntp = 3"), 7, "`pp = 2` × `tp = 3` does not divide the world of 16");
     refused(&with("\nstrategy = \"fsdq\""), 7, "unknown strategy");
     refused(&with("axes = [{name = \"a\"}, {name = \"a\", size = 2}]"), 6, "named twice");
     refused(&with("axes = [{name = \"a\", size = 2}]\nranks = [1, 1]"), 7, "list each rank once");

@@ -1,7 +1,7 @@
 //! Raw bindings to NCCL 2.18 and later, and to the few CUDA calls that go with it.
 //!
-//! The libraries are loaded at run time and never unloaded, so building needs no CUDA. It is internal to
-//! meshplan and may change in any release; use the `meshplan` crate.
+//! The libraries are loaded at run time and never unloaded, so building needs no CUDA. This crate
+//! is internal to meshplan and may change in any release; use the `meshplan` crate.
 #![cfg(unix)]
 #![allow(unsafe_code, reason = "this crate is the FFI edge")]
 

@@ -137,8 +137,13 @@ impl CommError {
 /// How meshplan's crates build a [`CommError`]. It is a trait so that it can stay out of the public
 /// interface, where the error itself is re-exported.
 pub trait BuildError: Sized {
+    /// An error that says what `diagnostic` says.
+    fn from_diagnostic(kind: CommErrorKind, diagnostic: Diagnostic) -> Self;
+
     /// An error with a cause, and as yet no fix.
-    fn new(kind: CommErrorKind, cause: impl Into<Message>) -> Self;
+    fn new(kind: CommErrorKind, cause: impl Into<Message>) -> Self {
+        Self::from_diagnostic(kind, Diagnostic::new(cause))
+    }
 
     /// [`CommErrorKind::Invalid`].
     fn invalid(cause: impl Into<Message>) -> Self {
@@ -173,8 +178,8 @@ pub trait BuildError: Sized {
 }
 
 impl BuildError for CommError {
-    fn new(kind: CommErrorKind, cause: impl Into<Message>) -> Self {
-        Self(Box::new(Details { kind, diagnostic: Diagnostic::new(cause), during: None }))
+    fn from_diagnostic(kind: CommErrorKind, diagnostic: Diagnostic) -> Self {
+        Self(Box::new(Details { kind, diagnostic, during: None }))
     }
 
     fn with_kind(mut self, kind: CommErrorKind) -> Self {

@@ -48,8 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "SPEC", requires = "shape")]
     to: Option<String>,
     /// The size of an element, for the bytes of those steps
-    #[arg(long, value_name = "N", default_value_t = 4)]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = values::element_bytes)]
     element_bytes: u8,
     #[command(flatten)]
     pub job: JobArgs,
@@ -121,6 +120,8 @@ fn dim_names(text: &str) -> Result<Vec<Option<String>>> {
 }
 
 fn shape(text: &str) -> Result<Vec<usize>> {
+    values::no_thousands_comma(text)
+        .map_err(|fix| bad_input(format!("`--shape` is {}", quoted(text)), fix))?;
     let size = |(dim, text)| {
         let size = parse::size(text).ok().and_then(|size| usize::try_from(size).ok());
         size.ok_or_else(|| {

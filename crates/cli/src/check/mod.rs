@@ -40,6 +40,7 @@ Examples:
   torchrun --nproc-per-node 8 --no-python meshplan check";
 
 fn sizes(text: &str) -> Result<Sizes, &'static str> {
+    crate::values::no_thousands_comma(text)?;
     let size = |text| parse::bytes(text).ok().filter(|bytes| (1..=1 << 30).contains(bytes));
     let sizes: Option<Sizes> = parse::list(text).map(size).collect();
     sizes.ok_or("use sizes from 1 to 1GiB, such as 64KiB,128MiB")

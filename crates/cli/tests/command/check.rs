@@ -139,3 +139,20 @@ fn bad_input_is_refused() {
     refused("RANK=0 WORLD_SIZE=2 check --backend threads", "but env started 2");
     refused("RANK=0 WORLD_SIZE=1 check --world 2", "`--world` is 2, but the job has 1 rank");
 }
+
+#[test]
+fn one_ranks_bad_flag_reaches_the_others_with_its_fix() {
+    let outputs = job(&["--backend none", "--backend none --tp 3"]);
+    let report: Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
+    let finding = &report["findings"][0];
+    assert_eq!(finding["ranks"], serde_json::json!([1]));
+    assert!(finding["message"].as_str().unwrap().contains("`--tp 3` does not divide"), "{finding}");
+    assert_eq!(finding["fix"], "set `--tp` to a divisor of 2, such as 1, 2");
+    assert_eq!(finding["needs_fix"], true);
+}
+
+#[test]
+fn a_comma_inside_a_number_is_not_taken_for_a_list() {
+    refused("check --world 2 --sizes 1,024", "commas separate the entries");
+    refused("axes --world 2 --shape 4,096 --names batch,embed", "commas separate the entries");
+}

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mesh::{Cluster, ClusterBuilder, Finding, Plan, Rank};
+use mesh::{Cluster, ClusterBuilder, Diagnostic, Finding, Plan, Rank};
 use rendezvous::Membership;
 use topo::{Evidence, NcclVersion, Settings, Topology, nvls_rank_order};
 use util::{message, text};
@@ -136,8 +136,14 @@ impl Joined {
     /// In place of `agree`, `barrier` or `open`: gives the other ranks `reason` instead of a wait.
     /// It returns within about three seconds.
     pub fn abort(&self, reason: &str) {
-        let cause = format!("a rank cannot go on: {reason}");
-        self.0.withdraw(&CommError::new(CommErrorKind::RankFailed, cause));
+        self.abort_with(Diagnostic::new(reason));
+    }
+
+    /// [`abort`](Self::abort) with an error's parts, so that the other ranks also get its fix and
+    /// its settings as data.
+    pub fn abort_with(&self, diagnostic: Diagnostic) {
+        let error = CommError::from_diagnostic(CommErrorKind::RankFailed, diagnostic);
+        self.0.withdraw(&error.with_context("a rank cannot go on"));
     }
 }
 

@@ -25,6 +25,7 @@ const LLAMA: Family =
 const GEMMA: Family =
     Family { name: "gemma", kv_heads: Some(16), head_dim: Some(256), tied_embeddings: true };
 
+/// A family that is not like Llama also needs its arm in `Config::blocks`, `experts` or `window`.
 const FAMILIES: [Family; 16] = [
     LLAMA,
     Family { name: "mistral", kv_heads: Some(8), ..LLAMA },
@@ -55,25 +56,25 @@ impl Model {
     /// Bad JSON or over 1 MiB of it, a bad or missing size, quantised weights, or an unknown `model_type`.
     pub fn from_config(json: &str) -> Result<Self, CostError> {
         if json.len() > MAX_BYTES {
-            return Err(bad_config("it is over the limit of 1 MiB", GIVE_THE_REAL_ONE));
+            return Err(bad_config("it is over the limit of 1 MiB", USE_ORIGINAL_CONFIG));
         }
         // JSON may start with a byte-order mark, which serde_json does not skip.
         let json = json.trim_start_matches('\u{feff}');
-        // Python writes these, though JSON has no such numbers. No size can be one.
+        // Python writes NaN and Infinity, which are not JSON. No field that we read may hold them.
         let json = json.replace("-Infinity", "null").replace("Infinity", "null");
         let json = json.replace("NaN", "null");
         let config = serde_json::from_str(&json).map_err(|error| {
             let line = json.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
             let cause =
                 format!("this is not valid JSON: {error}, in {}", quoted(line.trim_ascii()));
-            bad_config(cause, GIVE_THE_REAL_ONE)
+            bad_config(cause, USE_ORIGINAL_CONFIG)
         })?;
         Self::from_json(&config).map_err(|error| error.also_about("config"))
     }
 
     pub(super) fn from_json(json: &Value) -> Result<Self, CostError> {
         let Some(name) = json["model_type"].as_str() else {
-            return Err(bad_config("it has no \"model_type\"", GIVE_THE_REAL_ONE));
+            return Err(bad_config("it has no \"model_type\"", USE_ORIGINAL_CONFIG));
         };
         let Some(family) = FAMILIES.iter().find(|family| family.name == name) else {
             let known = suggest("", FAMILIES.map(|family| family.name));
@@ -88,7 +89,7 @@ impl Model {
         let heads = config.required("num_attention_heads")?;
         let layers = config.required("num_hidden_layers")?;
         let blocks = config.blocks()?;
-        // These two families ignore the fields of grouped-query attention.
+        // GPT-2 and GPT-NeoX ignore the fields of grouped-query attention.
         let has_gqa = !matches!(blocks.style, Style::Gpt2 | Style::GptNeox);
         let gqa_size =
             |key, default| if has_gqa { config.optional(key, default) } else { Ok(None) };
@@ -116,7 +117,7 @@ impl Model {
     }
 }
 
-const GIVE_THE_REAL_ONE: &str = "give the model's own config.json";
+const USE_ORIGINAL_CONFIG: &str = "give the model's own config.json";
 
 fn bad_config(cause: impl Into<String>, fix: impl Into<String>) -> CostError {
     CostError::new("config", cause, fix)
@@ -150,7 +151,9 @@ impl Config<'_> {
             Some(Value::Null) => Ok(None),
             Some(value) => match value.as_f64().filter(is_valid) {
                 Some(size) => Ok(Some(size as u32)),
-                None => Err(wrong(key, value, &format!("a whole number from 1 to {MAX_RANKS}"))),
+                None => {
+                    Err(bad_field(key, value, &format!("a whole number from 1 to {MAX_RANKS}")))
+                }
             },
         }
     }
@@ -171,19 +174,19 @@ impl Config<'_> {
         match self.get(key) {
             None => Ok(default),
             Some(Value::Null) => Ok(false),
-            Some(value) => value.as_bool().ok_or_else(|| wrong(key, value, "true or false")),
+            Some(value) => value.as_bool().ok_or_else(|| bad_field(key, value, "true or false")),
         }
     }
 
     fn check_supported(&self) -> Result<(), CostError> {
         let dense_layers = self.json["mlp_only_layers"].as_array().is_some_and(|l| !l.is_empty());
-        let found = [
+        let unsupported = [
             ("quantization_config", !self.json["quantization_config"].is_null()),
             ("add_cross_attention", self.flag("add_cross_attention", false)?),
             ("mlp_only_layers", dense_layers),
             ("decoder_sparse_step", self.size("decoder_sparse_step", 1)? > 1),
         ];
-        match found.into_iter().find(|&(_, is_set)| is_set) {
+        match unsupported.into_iter().find(|&(_, is_set)| is_set) {
             None => Ok(()),
             Some((key, _)) => Err(bad_config(
                 format!("\"{key}\" is not modelled"),
@@ -199,16 +202,22 @@ impl Config<'_> {
             mlp_bias,
             ..Blocks::default()
         };
-        let usual = biased(self.flag("attention_bias", false)?, false);
+        let attention_bias_only = biased(self.flag("attention_bias", false)?, false);
         Ok(match self.family {
-            "llama" | "granite" => Blocks { mlp_bias: self.flag("mlp_bias", false)?, ..usual },
+            "llama" | "granite" => {
+                Blocks { mlp_bias: self.flag("mlp_bias", false)?, ..attention_bias_only }
+            }
             "qwen2" => Blocks { qkv_bias: true, ..Blocks::default() },
             "qwen2_moe" => Blocks { qkv_bias: self.flag("qkv_bias", true)?, ..Blocks::default() },
-            "qwen3" | "qwen3_moe" => Blocks { qk_norm: QkNorm::EachHead, ..usual },
-            "gemma" => usual,
-            "gemma2" => Blocks { norms: Norms::Both, ..usual },
-            "gemma3_text" => Blocks { norms: Norms::Both, qk_norm: QkNorm::EachHead, ..usual },
-            "olmo2" => Blocks { norms: Norms::After, qk_norm: QkNorm::AllHeads, ..usual },
+            "qwen3" | "qwen3_moe" => Blocks { qk_norm: QkNorm::EachHead, ..attention_bias_only },
+            "gemma" => attention_bias_only,
+            "gemma2" => Blocks { norms: Norms::Both, ..attention_bias_only },
+            "gemma3_text" => {
+                Blocks { norms: Norms::Both, qk_norm: QkNorm::EachHead, ..attention_bias_only }
+            }
+            "olmo2" => {
+                Blocks { norms: Norms::After, qk_norm: QkNorm::AllHeads, ..attention_bias_only }
+            }
             "phi3" => Blocks { style: Style::Phi3, ..Blocks::default() },
             "starcoder2" => {
                 let bias = self.flag("use_bias", true)?;
@@ -236,28 +245,28 @@ impl Config<'_> {
         Ok(Some(Experts { count, top_k: self.size("num_experts_per_tok", top_k)?, shared_ffn }))
     }
 
-    /// The sliding window of a model with `all` layers.
-    fn window(&self, all: u32) -> Result<Option<Window>, CostError> {
+    /// The sliding window of a model with `total` layers.
+    fn window(&self, total: u32) -> Result<Option<Window>, CostError> {
         let (default, layers) = match self.family {
-            "mistral" => (Some(4096), all),
-            "mixtral" | "phi3" | "starcoder2" => (None, all),
-            "gemma2" => (Some(4096), all.div_ceil(2)),
-            "gemma3_text" => (Some(4096), all - all / self.size("sliding_window_pattern", 6)?),
+            "mistral" => (Some(4096), total),
+            "mixtral" | "phi3" | "starcoder2" => (None, total),
+            "gemma2" => (Some(4096), total.div_ceil(2)),
+            "gemma3_text" => (Some(4096), total - total / self.size("sliding_window_pattern", 6)?),
             "qwen2" | "qwen3" if self.flag("use_sliding_window", false)? => {
                 let full = self.json["max_window_layers"].as_u64().unwrap_or(28);
-                (Some(4096), u64::from(all).saturating_sub(full) as u32)
+                (Some(4096), u64::from(total).saturating_sub(full) as u32)
             }
             _ => return Ok(None),
         };
         let layers = self.json["layer_types"].as_array().map_or(layers, |kinds| {
-            kinds.iter().take(all as usize).filter(|&kind| kind == "sliding_attention").count()
+            kinds.iter().take(total as usize).filter(|&kind| kind == "sliding_attention").count()
                 as u32
         });
         Ok(self.optional("sliding_window", default)?.map(|tokens| Window { tokens, layers }))
     }
 }
 
-fn wrong(key: &str, value: &Value, expected: &str) -> CostError {
+fn bad_field(key: &str, value: &Value, expected: &str) -> CostError {
     let shown = match value {
         Value::Number(number) => number.to_string(),
         Value::String(text) => quoted(text),

@@ -117,7 +117,7 @@ impl Transformer {
         let pair_for_each_head = 2 * u64::from(heads);
         if !u64::from(hidden).is_multiple_of(pair_for_each_head) {
             let cause = message!(
-                "{} is {hidden}, which gives {heads} {} no even width each",
+                "{} is {hidden}, which does not split into {heads} {} of even width",
                 key("hidden"),
                 key("heads")
             );

@@ -134,8 +134,18 @@ impl MeshError {
             }
             Self::NotADivisor { key: name, ref factors, product, world } => {
                 let examples = divisors_near(world, product.min(world.into()) as u32);
-                Diagnostic::new(format!("{} does not divide the world of {world}", times(factors)))
-                    .with_fix(format!("make the product a divisor of {world}, such as {examples}"))
+                let fix = match factors.as_slice() {
+                    [(degree, _)] if is_degree(name) => message!(
+                        "set {} to a divisor of {world}, such as {examples}",
+                        key(degree.clone())
+                    ),
+                    _ => {
+                        format!("make the product a divisor of {world}, such as {examples}").into()
+                    }
+                };
+                let stated = product_of(name, factors);
+                Diagnostic::new(message!("{} does not divide the world of {world}", stated))
+                    .with_fix(fix)
                     .about(name)
                     .with_size("product", product)
                     .with_size("world", world)
@@ -158,9 +168,9 @@ impl MeshError {
                     u64::MAX => "over 2^64".to_owned(),
                     _ => product.to_string(),
                 };
-                Diagnostic::new(format!(
+                Diagnostic::new(message!(
                     "{} is {actual}, not {whole} of {expected}",
-                    times(factors)
+                    product_of(name, factors)
                 ))
                 .with_fix(format!("change a size so that the product is {expected}"))
                 .about(name)
@@ -350,6 +360,21 @@ fn unknown_axis_fix(setting: &str, name: &str, known: &[String]) -> Message {
         );
     }
     text::suggest(name, known.iter().map(String::as_str)).into()
+}
+
+/// Whether an error about the setting `name` has degrees of the standard mesh as its factors.
+/// Otherwise they are axes that the user named, and no settings.
+fn is_degree(name: &str) -> bool {
+    matches!(name, "pp" | "cp" | "tp" | "shard" | "replicate")
+}
+
+/// The `factors` of an error about the setting `name`, joined by ×.
+fn product_of(name: &str, factors: &[(String, u32)]) -> Message {
+    if !is_degree(name) {
+        return times(factors).into();
+    }
+    let stated = |(degree, size): &(String, u32)| message!("{}", setting(degree.clone(), size));
+    Message::join(factors.iter().map(stated), " × ")
 }
 
 /// The divisors of `number`, or the eight that are nearest to `target`.

@@ -140,7 +140,7 @@ impl Run<'_> {
         let planned =
             load_job().map_err(ReportError::from).and_then(|job| self.plan(&job, program));
         if let (Err(error), Some(joined)) = (&planned, &self.joined) {
-            joined.abort(&error.to_string());
+            joined.abort_with(error.diagnostic());
         }
         let plan = planned?;
         self.info.plan = Some(plan.clone());

@@ -23,6 +23,8 @@ pub(super) struct FindingFields<'a> {
     message: &'a str,
     /// What to do about it.
     fix: &'a str,
+    /// False if all is as intended, and `fix` is only a hint.
+    needs_fix: bool,
     /// The ranks that it is about, ascending; empty if it is about none in particular.
     ranks: Vec<u32>,
     /// The hosts that it is about; empty if it is about none, or their names are unknown.
@@ -38,6 +40,7 @@ pub(super) fn serialize_findings<S: Serializer>(
         severity: finding.severity().to_string(),
         message: finding.message(),
         fix: finding.fix(),
+        needs_fix: finding.needs_fix(),
         ranks: finding.ranks().into_iter().map(|rank| rank.0).collect(),
         hosts: finding.hosts(),
     }))

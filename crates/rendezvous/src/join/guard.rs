@@ -37,7 +37,7 @@ impl StoreGuard {
         mpi: Option<MpiBootstrap>,
         deadline: Duration,
     ) -> Result<(Self, JsonStore)> {
-        let job = launch.contact().job.as_deref().unwrap_or_default();
+        let job = launch.contact().job_id.as_deref().unwrap_or_default();
         let token: Token = XxHash64::oneshot(0, job.as_bytes());
         let own = Host { rank: launch.rank(), name: host_name.to_owned() };
         let find = |address, ports, token| {

@@ -137,10 +137,10 @@ fn address(text: &str) -> Option<String> {
 fn identity(launch: &Launch) -> Option<String> {
     let contact = launch.contact();
     #[cfg(unix)]
-    if contact.job.is_none() && contact.port.is_none() && contact.one_node && contact.by_mpirun {
+    if contact.job_id.is_none() && contact.port.is_none() && contact.one_node && contact.by_mpirun {
         return Some(format!("parent {}", std::os::unix::process::parent_id()));
     }
-    contact.job.clone()
+    contact.job_id.clone()
 }
 
 fn derived_ports(job: &str) -> Vec<u16> {

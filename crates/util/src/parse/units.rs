@@ -72,11 +72,15 @@ pub fn duration(text: &str) -> Result<Duration, Invalid> {
         ("ms", 1e-3),
         ("s", 1.0),
         ("sec", 1.0),
+        ("secs", 1.0),
         ("seconds", 1.0),
         ("m", 60.0),
         ("min", 60.0),
+        ("mins", 60.0),
         ("minutes", 60.0),
         ("h", 3600.0),
+        ("hr", 3600.0),
+        ("hour", 3600.0),
         ("hours", 3600.0),
     ];
     scaled(text, &units)
@@ -111,7 +115,7 @@ mod tests {
 
     #[test]
     fn durations_are_seconds_by_default() {
-        for text in ["90", "90s", "1.5m", "1.5 min", "90000ms"] {
+        for text in ["90", "90s", "1.5m", "1.5 min", "1.5mins", "0.025hr", "90000ms"] {
             assert_eq!(duration(text), Ok(Duration::from_secs(90)), "{text}");
         }
         for text in ["-1", "1e30", "inf", "1:30", "3 days"] {
