@@ -19,6 +19,9 @@ pub struct DriverArgs {
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = values::timeout)]
     #[arg(help_heading = "Ranks")]
     timeout: Duration,
+    /// How long a rank may send no heartbeat before it is taken for dead, at least 1 [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = values::timeout, help_heading = "Ranks")]
+    heartbeat_limit: Option<Duration>,
     /// Where the ranks meet: HOST:PORT, file:FOLDER or mpi [default: from the launcher]
     #[arg(long, value_name = "PLACE", help_heading = "Ranks")]
     store: Option<String>,
@@ -31,6 +34,10 @@ fn backend() -> impl TypedValueParser<Value = BackendChoice> {
 
 impl DriverArgs {
     pub fn driver(&self, launch: Launch) -> Driver {
-        Driver::new(launch).backend(self.backend).timeout(self.timeout).store(self.store.clone())
+        Driver::new(launch)
+            .backend(self.backend)
+            .timeout(self.timeout)
+            .heartbeat_limit(self.heartbeat_limit)
+            .store(self.store.clone())
     }
 }

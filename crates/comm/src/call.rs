@@ -54,7 +54,7 @@ impl Kind {
 }
 
 /// Which call a piece of work is, small enough to keep with it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tag {
     /// The position in the list of routes.
     pub(crate) route: usize,

@@ -1,6 +1,10 @@
 //! What one rank's back end knows of the plan.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use mesh::{Plan, Rank};
 use util::{key, message, text};
@@ -25,6 +29,8 @@ pub struct Context {
     pub(crate) overlap: bool,
     pub(crate) open_deadline: Duration,
     pub(crate) health: Arc<Health>,
+    /// Set by a worker that a failure has caught inside MPI. It never returns, nor touches a buffer.
+    pub(crate) is_worker_abandoned: AtomicBool,
 }
 
 /// Hands each named configuration to the communicator that serves the name.
@@ -54,6 +60,22 @@ pub(crate) fn configs(
     Ok((0..plan.communicators().len()).map(config).collect())
 }
 
+/// As [`configs`], for options that were checked against a larger plan. Names can now share one
+/// communicator that did not before, and the first of them in the alphabet decides.
+pub(crate) fn configs_after_regrouping(
+    plan: &Plan,
+    routes: &[Route],
+    options: &OpenOptions,
+) -> Vec<CommunicatorOptions> {
+    let config = |at| {
+        let serves =
+            |name| find_route(routes, name).is_ok_and(|it| routes[it].communicator == Some(at));
+        let given = options.communicators.iter().find(|(name, _)| serves(name));
+        given.map(|(_, config)| config.clone()).unwrap_or_default()
+    };
+    (0..plan.communicators().len()).map(config).collect()
+}
+
 impl Context {
     /// Names the call `tag` as the operation of `error`.
     pub(crate) fn name(&self, tag: Tag, error: CommError) -> CommError {
@@ -62,7 +84,7 @@ impl Context {
 
     /// Fails the mesh because the call `tag` is overdue. The hang analysis adds who holds it up.
     pub(crate) fn time_out(&self, tag: Tag, deadline: Duration) -> CommError {
-        self.health.position.lock().running = Some(tag);
+        self.health.position().lock().running = Some(tag);
         let error =
             CommError::new(CommErrorKind::Timeout, format!("it did not end within {deadline:?}"))
                 .with_fix(message!("raise {} if a rank is only slow", key("collective_deadline")));

@@ -22,6 +22,8 @@ use crate::{
     context::Context,
     error::BuildError,
     error::{Result, closed},
+    health::Background,
+    regroup::Reopening,
     route::find_route,
 };
 
@@ -32,10 +34,14 @@ use crate::{
 pub struct OpenMesh<B: Backend> {
     pub(crate) shared: Arc<Shared<B>>,
     pub(crate) proof: Proof,
-    findings: Vec<Finding>,
+    pub(crate) findings: Vec<Finding>,
     process: u32,
     /// Whether dropping this value ends the mesh. It does not in an owned communicator.
     ends_on_drop: bool,
+    /// `None` in an owned communicator, and until the mesh has opened.
+    pub(crate) background: Option<Background>,
+    /// Taken by `regroup`.
+    pub(crate) reopening: parking_lot::Mutex<Option<Reopening<B>>>,
     /// Keeps a joined job's store up for as long as the mesh.
     pub(crate) store_guard: Option<Arc<StoreGuard>>,
 }
@@ -66,6 +72,8 @@ impl<B: Backend> OpenMesh<B> {
             findings: Vec::new(),
             process: process::id(),
             ends_on_drop: true,
+            background: None,
+            reopening: None.into(),
             store_guard: None,
         }
     }
@@ -78,6 +86,8 @@ impl<B: Backend> OpenMesh<B> {
             findings: self.findings.clone(),
             process: self.process,
             ends_on_drop: false,
+            background: None,
+            reopening: None.into(),
             store_guard: None,
         }
     }
@@ -301,7 +311,7 @@ impl<B: Backend> OpenMesh<B> {
         self.shared.is_closed.store(true, Ordering::Release);
         let closed = self.first_failure().and_then(|()| self.shared.engine.close());
         closed.map_err(|error| self.first_failure().err().unwrap_or(error))?;
-        self.shared.context.health.stop_beating();
+        self.shared.context.health.leave();
         Ok(())
     }
 

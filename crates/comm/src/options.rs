@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{CommError, error::BuildError, error::Result};
 
-/// How to open a mesh. All but the deadlines must be the same on every rank.
+/// How to open a mesh. All but the three deadlines must be the same on every rank.
 ///
 /// ```
 /// # use meshplan_comm::*;
@@ -20,6 +20,7 @@ pub struct OpenOptions {
     pub(crate) join_deadline: Duration,
     pub(crate) open_deadline: Duration,
     pub(crate) collective_deadline: Duration,
+    pub(crate) heartbeat_limit: Duration,
     pub(crate) proof_bytes: Option<usize>,
     pub(crate) overlap: bool,
     pub(crate) communicators: BTreeMap<String, CommunicatorOptions>,
@@ -32,6 +33,7 @@ impl OpenOptions {
             join_deadline: Duration::from_secs(600),
             open_deadline: Duration::from_secs(300),
             collective_deadline: Duration::from_secs(600),
+            heartbeat_limit: rendezvous::DEFAULT_HEARTBEAT_LIMIT,
             proof_bytes: None,
             overlap: false,
             communicators: BTreeMap::new(),
@@ -52,6 +54,13 @@ impl OpenOptions {
     /// How long a collective may take once those before it have ended. The default is 10 minutes.
     pub fn collective_deadline(self, deadline: Duration) -> Self {
         Self { collective_deadline: deadline, ..self }
+    }
+
+    /// How long a rank may be silent before the mesh fails, whatever the other deadlines. A thread
+    /// of its own sends the heartbeats, so only a rank that is frozen, cut off or dead is silent.
+    /// The default is 30 seconds, and the least is 1. Raise it to pause a rank in a debugger.
+    pub fn heartbeat_limit(self, limit: Duration) -> Self {
+        Self { heartbeat_limit: limit, ..self }
     }
 
     /// The cap on the proof's large message; 0 moves no data, and checks only ranks and sizes.

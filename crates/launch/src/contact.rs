@@ -38,6 +38,7 @@ impl Contact {
     pub(crate) fn read(vars: &Vars, launcher: Launcher, one_node: bool) -> Self {
         let given = |name| vars.get(name).map(str::trim).filter(|value| !value.is_empty());
         let owned = |name| given(name).map(str::to_owned);
+        let of_kubeflow = |name| owned(name).filter(|_| launcher == Launcher::Kubeflow);
         let id_parts = job_variables(launcher).iter().chain(&["MESHPLAN_JOB_ID"]);
         let id_parts: Vec<_> = id_parts.filter_map(|name| given(name)).collect();
         let by_mpirun = matches!(launcher, OpenMpi | Hydra | Mvapich | Pals | Jsrun);
@@ -45,8 +46,8 @@ impl Contact {
             matches!(launcher, Slurm | Flux) && given("PMIX_RANK").or(given("PMI_RANK")).is_some();
         Self {
             store: owned("MESHPLAN_STORE"),
-            address: owned("MASTER_ADDR"),
-            port: owned("MASTER_PORT"),
+            address: owned("MASTER_ADDR").or_else(|| of_kubeflow("PET_MASTER_ADDR")),
+            port: owned("MASTER_PORT").or_else(|| of_kubeflow("PET_MASTER_PORT")),
             agent_store: launcher == Launcher::Torchrun
                 && given("TORCHELASTIC_USE_AGENT_STORE") == Some("True"),
             likely_host: likely_host(vars, launcher),

@@ -17,13 +17,21 @@ pub(crate) fn detect(vars: &Vars) -> Result<Launch, LaunchError> {
     let launcher = match forced.or(present.first().copied()) {
         Some(launcher) => launcher,
         None if vars.has("SLURM_JOB_ID") => return Err(LaunchError::AllocationShell),
-        None => Launcher::Single,
+        None => {
+            refuse_pod_of_a_group(vars)?;
+            Launcher::Single
+        }
     };
 
     let mut step = Step::default();
+    let mut listed_hosts = Vec::new();
     let mut place = match launcher {
         Launcher::Single => one_on_each_node(0, 1),
-        Launcher::SageMaker => sagemaker(vars)?,
+        Launcher::SageMaker => {
+            let place;
+            (place, listed_hosts) = sagemaker(vars)?;
+            place
+        }
         Launcher::Kubeflow => kubeflow(vars)?,
         Launcher::Slurm => {
             let mut place = read_row(launcher, vars)?;
@@ -54,6 +62,8 @@ pub(crate) fn detect(vars: &Vars) -> Result<Launch, LaunchError> {
         place,
         stated_local_world,
         step,
+        listed_hosts,
+        is_in_pod: vars.has("KUBERNETES_SERVICE_HOST"),
         devices: DeviceHints::read(vars)?,
     })
 }
@@ -62,6 +72,7 @@ fn is_present(row: &Row, vars: &Vars) -> bool {
     match row.launcher {
         Launcher::Single => false,
         Launcher::Slurm => slurm::in_step(vars),
+        Launcher::Kubeflow if vars.has("PET_NNODES") && !vars.has("RANK") => true,
         _ => row.markers.iter().all(|marker| vars.has(marker)),
     }
 }
@@ -162,10 +173,33 @@ fn kubeflow(vars: &Vars) -> Result<Place, LaunchError> {
     if let Some(value) = vars.get("PET_NPROC_PER_NODE").filter(|value| value.trim() != "1") {
         return Err(LaunchError::PodWithoutTorchrun { value: value.to_owned() });
     }
-    Ok(Place { local_rank: Some(0), local_world: Some(1), ..read_row(Launcher::Kubeflow, vars)? })
+    if vars.has("RANK") {
+        let place = read_row(Launcher::Kubeflow, vars)?;
+        return Ok(Place { local_rank: Some(0), local_world: Some(1), ..place });
+    }
+    // Newer operators set only what torchrun reads.
+    let missing = |variable, meaning| LaunchError::Missing {
+        launcher: Launcher::Kubeflow,
+        variable,
+        meaning,
+    };
+    let world =
+        vars.count(Some("PET_NNODES"), None)?.ok_or(missing("PET_NNODES", "the world size"))?;
+    let rank = vars.index(Some("PET_NODE_RANK"), world)?.or((world == 1).then_some(0));
+    Ok(one_on_each_node(rank.ok_or(missing("PET_NODE_RANK", "the rank"))?, world))
 }
 
-fn sagemaker(vars: &Vars) -> Result<Place, LaunchError> {
+/// Each pod of a LeaderWorkerSet, a JobSet or an indexed Job would otherwise train alone.
+fn refuse_pod_of_a_group(vars: &Vars) -> Result<(), LaunchError> {
+    let is_alone = vars.get("LWS_GROUP_SIZE").is_some_and(|size| size.trim() == "1");
+    let markers = ["LWS_GROUP_SIZE", "LWS_WORKER_INDEX", "JOB_COMPLETION_INDEX", "PET_NODE_RANK"];
+    match markers.into_iter().find(|marker| vars.has(marker)) {
+        Some(variable) if !is_alone => Err(LaunchError::PodOfGroup { variable }),
+        _ => Ok(()),
+    }
+}
+
+fn sagemaker(vars: &Vars) -> Result<(Place, Vec<String>), LaunchError> {
     let missing = |variable, meaning| LaunchError::Missing {
         launcher: Launcher::SageMaker,
         variable,
@@ -184,5 +218,5 @@ fn sagemaker(vars: &Vars) -> Result<Place, LaunchError> {
         hosts.iter().position(|host| host == text).ok_or("one of SM_HOSTS".to_owned())
     })?;
     let rank = rank.ok_or(missing("SM_CURRENT_HOST", "the rank"))?;
-    Ok(one_on_each_node(rank as u32, hosts.len() as u32))
+    Ok((one_on_each_node(rank as u32, hosts.len() as u32), hosts))
 }

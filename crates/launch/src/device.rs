@@ -33,7 +33,7 @@ impl DeviceHints {
         })
     }
 
-    fn visible_count(&self) -> Option<u32> {
+    pub fn visible_count(&self) -> Option<u32> {
         self.visible.as_ref().map(|visible| visible.devices().len() as u32)
     }
 
@@ -135,6 +135,15 @@ impl Launch {
         if visible == 1 && may_be_bound {
             return Ok(Choice::AssumedBound);
         }
+        let has_enough = self.devices.slurm_gpus.is_some_and(|slurm_gpus| slurm_gpus >= ranks);
+        if self.launcher == Launcher::Slurm && has_enough {
+            let message = format!(
+                "Slurm has bound this rank to {} that it may share with others of the node's {ranks} ranks",
+                counted(visible, "GPU")
+            );
+            let fix = "add --gpu-bind=none to srun, so that each rank sees all and takes its own";
+            return Err(Finding::new(Error, "too-few-devices", message, fix));
+        }
         Err(too_few(ranks, visible, "CUDA_VISIBLE_DEVICES"))
     }
 
@@ -150,11 +159,51 @@ impl Launch {
             )),
             Err(finding) => findings.push(finding),
         }
+        findings.extend(self.isolated_gpus());
+        findings.extend(self.shared_first_device());
         if let Some(visible) = self.visible_devices() {
             findings.extend(hidden_devices(visible));
             findings.extend(mig_device(visible));
         }
         findings.into_iter().map(|finding| self.about_this_rank(finding)).collect()
+    }
+
+    /// Slurm numbers a task's GPUs from 0 where a cgroup hides the others. NCCL still takes those
+    /// for reachable.
+    fn isolated_gpus(&self) -> Option<Finding> {
+        let devices = self.visible_devices()?.devices();
+        let ranks = self.fewest_local_ranks();
+        let is_bound = self.launcher == Launcher::Slurm && (devices.len() as u32) < ranks;
+        // Local rank 0 has device 0 either way, so it is warned too.
+        let may_be_hidden = devices.first() == Some(&DeviceId::Index(0));
+        (is_bound && may_be_hidden && self.device().is_ok()).then(|| {
+            Finding::new(
+                Warning,
+                "isolated-gpus",
+                "Slurm has bound this rank to its own GPUs. Where a cgroup hides the other ranks' \
+                 GPUs, NCCL fails with \"invalid device ordinal\"",
+                "use --gpus-per-node in place of --gpus-per-task, or add --gres-flags=allow-task-sharing",
+            )
+        })
+    }
+
+    /// Ray's workers all have local rank 0, which is right only if each sees one GPU.
+    fn shared_first_device(&self) -> Option<Finding> {
+        let visible = self.devices.visible_count().filter(|&count| count > 1)?;
+        let is_doubtful = self.launcher == Launcher::Env
+            && self.local_rank() == Some(0)
+            && self.devices.device_override.is_none()
+            && self.stated_local_world.is_none_or(|ranks| !self.rank().0.is_multiple_of(ranks))
+            && !self.rank().0.is_multiple_of(visible);
+        is_doubtful.then(|| {
+            let message = format!(
+                "rank {} has local rank 0 yet sees {visible} GPUs, so either its node runs fewer ranks \
+                 than that, or all its ranks use GPU 0, as Ray's workers do when they see the whole list",
+                self.rank()
+            );
+            let fix = "give each rank its own LOCAL_RANK, or only its own GPU in CUDA_VISIBLE_DEVICES";
+            Finding::new(Warning, "local-rank-zero", message, fix)
+        })
     }
 }
 

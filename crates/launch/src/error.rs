@@ -63,6 +63,10 @@ pub enum LaunchError {
     /// The cluster that the variables describe is invalid.
     #[error(transparent)]
     Mesh(#[from] MeshError),
+
+    /// `variable` shows that this pod is one of a group, but no launcher has given it a rank.
+    #[non_exhaustive]
+    PodOfGroup { variable: &'static str },
 }
 
 const OR_ANOTHER_LAUNCHER: &str = ", or name another launcher in MESHPLAN_LAUNCHER";
@@ -102,6 +106,13 @@ impl LaunchError {
             .with_fix(
                 "start the program with torchrun, or set MESHPLAN_LAUNCHER=env if RANK and \
                  WORLD_SIZE are right",
+            ),
+            Self::PodOfGroup { variable } => Diagnostic::new(format!(
+                "{variable} is set, so this pod is one of a group, but nothing gives this process a rank"
+            ))
+            .with_fix(
+                "start the program with torchrun, export RANK and WORLD_SIZE, or set \
+                 MESHPLAN_LAUNCHER=single if each pod is to run alone",
             ),
             Self::UnknownLauncher { name } => {
                 Diagnostic::new(format!("unknown launcher {}", quoted(name)))

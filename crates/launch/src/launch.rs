@@ -17,6 +17,10 @@ pub struct Launch {
     /// for the assumed placement.
     pub(crate) stated_local_world: Option<u32>,
     pub(crate) step: Step,
+    /// SageMaker's hosts, one for each rank.
+    pub(crate) listed_hosts: Vec<String>,
+    /// Whether this process runs in a Kubernetes pod.
+    pub(crate) is_in_pod: bool,
     pub(crate) devices: DeviceHints,
     pub(crate) contact: Contact,
 }
@@ -116,6 +120,33 @@ impl Launch {
         &self.contact
     }
 
+    /// Ray's workers and `torchrun --virtual-local-rank` give each rank one GPU and call it local rank 0.
+    pub(crate) fn has_virtual_local_rank(&self) -> bool {
+        self.local_rank() == Some(0)
+            && matches!(self.launcher, Launcher::Torchrun | Launcher::Env)
+            && self.devices.visible_count() == Some(1)
+    }
+
+    /// Older Kubeflow operators start one process in each pod, and leave the rest to torchrun.
+    pub(crate) fn may_count_pods(&self) -> bool {
+        self.launcher == Launcher::Env
+            && self.is_in_pod
+            && self.local_rank().is_none()
+            && self.stated_local_world.is_none()
+            && self.devices.per_node().is_some()
+    }
+
+    fn pod_finding(&self) -> Option<Finding> {
+        let gpus = self.devices.per_node().filter(|_| self.may_count_pods())?;
+        let message = format!(
+            "this is a pod with {gpus} GPUs and no LOCAL_RANK, so RANK and WORLD_SIZE may count pods, \
+             and torchrun may be missing"
+        );
+        let fix =
+            "start the program with torchrun, or export LOCAL_RANK if they do count processes";
+        Some(Finding::new(Severity::Warning, "rank-may-count-pods", message, fix))
+    }
+
     /// What was ignored, and what is doubtful or wrong about the devices.
     pub fn findings(&self) -> Vec<Finding> {
         let ignored = self.ignored.iter().map(|other| {
@@ -126,6 +157,6 @@ impl Launch {
                 format!("if {other} started this very process, set MESHPLAN_LAUNCHER={other}"),
             )
         });
-        self.device_findings().into_iter().chain(ignored).collect()
+        self.device_findings().into_iter().chain(self.pod_finding()).chain(ignored).collect()
     }
 }

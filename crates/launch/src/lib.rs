@@ -21,6 +21,7 @@ mod detect;
 mod device;
 mod error;
 mod host_list;
+mod hosts;
 mod launch;
 mod launcher;
 mod placement;

@@ -59,6 +59,11 @@ impl Launch {
         if let Some(ranks) = self.local_world().or(self.stated_local_world) {
             builder = builder.ranks_per_node(ranks);
         }
+        if self.may_count_pods()
+            && builder.stated("nodes").or(builder.stated("ranks_per_node")).is_none()
+        {
+            builder = builder.ranks_per_node(1);
+        }
         let nodes = builder.stated("nodes");
         let per_node = builder.stated("ranks_per_node");
         let block = per_node.or(nodes.map(|nodes| self.world() / nodes.max(1)));
@@ -117,9 +122,10 @@ impl Launch {
         }
         let local_world = local_ranks().len() as u32;
         let local_rank = local_ranks().take_while(|&other| other != rank).count() as u32;
+        let real_local_rank = self.local_rank().filter(|_| !self.has_virtual_local_rank());
         differs("the node count", self.nodes(), cluster.nodes())
             .or_else(|| differs("the local world size", self.local_world(), local_world))
-            .or_else(|| differs("the local rank", self.local_rank(), local_rank))
+            .or_else(|| differs("the local rank", real_local_rank, local_rank))
             .or_else(|| self.other_node_sizes(cluster))
             .or_else(|| self.other_host(cluster.host(node)?))
     }

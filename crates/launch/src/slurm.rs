@@ -14,6 +14,8 @@ pub(crate) struct Step {
     pub tasks_per_node: Vec<(u32, u32)>,
     /// The ranks on this node, ascending.
     pub neighbours: Option<Vec<u32>>,
+    /// Whether tasks go to nodes in blocks or in turn, and not in planes or by a host file.
+    pub has_usual_distribution: bool,
 }
 
 /// A malformed id counts as a step, so that it is reported if Slurm wins.
@@ -55,7 +57,10 @@ pub(crate) fn read_step(vars: &Vars, place: &mut Place) -> Result<Step, LaunchEr
         ranks.sort_unstable();
         Ok(ranks)
     })?;
-    Ok(Step { hosts, tasks_per_node, neighbours })
+    let distribution = vars.get("SLURM_DISTRIBUTION").unwrap_or("*");
+    let has_usual_distribution =
+        ["*", "block", "cyclic"].iter().any(|it| distribution.starts_with(it));
+    Ok(Step { hosts, tasks_per_node, neighbours, has_usual_distribution })
 }
 
 fn checked_task_counts(text: &str, place: &Place) -> Result<Vec<(u32, u32)>, String> {

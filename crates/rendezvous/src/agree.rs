@@ -9,10 +9,12 @@ use util::{Message, key, text};
 use crate::{
     BuildError, CheckIn, CommError, CommErrorKind, Participant, Phase, Result,
     exchange::{describe_ranks, disagreement, group_by_value},
+    name_ranks, on_hosts,
+    tcp::StandbyAddress,
 };
 
 /// How long a rank that cannot go on waits to tell the others why.
-const WITHDRAW_DEADLINE: Duration = Duration::from_secs(2);
+pub(crate) const WITHDRAW_DEADLINE: Duration = Duration::from_secs(2);
 
 /// Something that must be the same on every rank.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -78,6 +80,8 @@ pub struct Proposal {
     pub fields: Fields,
     /// The device's identity, which no other rank may have.
     pub device: Option<String>,
+    /// Where this rank's standby store is, if it keeps one.
+    pub standby: Option<StandbyAddress>,
     /// Why this rank cannot go on.
     pub problem: Option<CommError>,
 }
@@ -140,13 +144,23 @@ pub fn validate(check_ins: &[CheckIn<Proposal>]) -> Result<()> {
 
 impl Participant {
     /// An exchange whose only answer is that the proposals are [valid](validate).
-    pub fn compare(&self, phase: Phase, proposal: Proposal, deadline: Duration) -> Result<()> {
-        self.exchange(phase, deadline).run(proposal, validate, |_| Ok(())).map(drop)
+    pub async fn compare(
+        &self,
+        phase: Phase,
+        proposal: Proposal,
+        deadline: Duration,
+    ) -> Result<()> {
+        self.exchange(phase, deadline).run(proposal, validate, async |_, _| Ok(())).await
     }
 
     /// Takes part in the agreement only to say why this rank cannot go on.
-    pub fn withdraw(&self, problem: &CommError, deadline: Duration) {
-        let proposal = Proposal { problem: Some(problem.clone()), ..Proposal::default() };
-        let _ = self.compare(Phase::Agree, proposal, deadline.min(WITHDRAW_DEADLINE));
+    pub async fn withdraw(&self, problem: &CommError, deadline: Duration) {
+        let host = self.host.as_deref();
+        let place = format!("on {}{}", name_ranks(&[self.rank]), on_hosts(host));
+        let placed = problem.clone().with_note(&place).with_ranks([self.rank]).with_hosts(host);
+        if !self.exchange(Phase::Agree, deadline).fail(placed).await {
+            let proposal = Proposal { problem: Some(problem.clone()), ..Proposal::default() };
+            let _ = self.compare(Phase::Agree, proposal, deadline.min(WITHDRAW_DEADLINE)).await;
+        }
     }
 }

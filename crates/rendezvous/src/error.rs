@@ -6,6 +6,8 @@ use mesh::{Diagnostic, Finding, MeshError, Rank, Severity};
 use serde::{Deserialize, Serialize};
 use util::{Message, message, text};
 
+use crate::rank_set::RankSet;
+
 /// A result whose error is a [`CommError`].
 pub type Result<T> = std::result::Result<T, CommError>;
 
@@ -31,6 +33,13 @@ pub enum CommErrorKind {
     Backend,
     /// The store could not be read or written.
     Store,
+    /// The other ranks have regrouped without this one, which should exit.
+    Excluded,
+    /// Fewer whole replicas are left than a regrouping needs.
+    TooFewReplicas,
+    /// Half of the nodes or more are out of reach. They may be going on by themselves, so these
+    /// ranks do not regroup.
+    NoMajority,
 }
 
 /// Why communication failed. The message names the operation, the axis and, where known, the ranks.
@@ -48,6 +57,9 @@ struct Details {
     diagnostic: Diagnostic,
     /// The operation and its axis.
     during: Option<(Operation, String)>,
+    dead: RankSet,
+    behind: RankSet,
+    unknown: RankSet,
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +78,8 @@ pub enum Phase {
     Agree,
     /// Only to wait for each other.
     Barrier,
+    /// To learn that all have opened their communicators.
+    Open,
 }
 
 impl Operation {
@@ -74,6 +88,7 @@ impl Operation {
             Self::Exchange(Phase::Join) => "join",
             Self::Exchange(Phase::Agree) => "agree",
             Self::Exchange(Phase::Barrier) => "barrier",
+            Self::Exchange(Phase::Open) => "open",
             Self::Named(name) => name,
         }
     }
@@ -100,6 +115,22 @@ impl CommError {
         self.0.diagnostic.ranks()
     }
 
+    /// The ranks that are known to be dead, ascending: their connection has closed, or they have
+    /// been silent for the heartbeat limit. A frozen rank counts, and so does one that is cut off.
+    pub fn dead_ranks(&self) -> Vec<Rank> {
+        self.0.dead.to_vec()
+    }
+
+    /// The ranks that live, but have not reached a call that timed out, ascending.
+    pub fn behind_ranks(&self) -> Vec<Rank> {
+        self.0.behind.to_vec()
+    }
+
+    /// The ranks that gave no answer, but are not known to be dead, ascending.
+    pub fn unknown_ranks(&self) -> Vec<Rank> {
+        self.0.unknown.to_vec()
+    }
+
     /// The cause, the fix, the settings that it names, and the ranks and hosts at fault.
     pub fn diagnostic(&self) -> Diagnostic {
         let diagnostic = self.0.diagnostic.clone();
@@ -114,9 +145,13 @@ impl CommError {
             matches!(self.0.during, Some((Operation::Exchange(Phase::Join | Phase::Agree), _)));
         let code = match self.kind() {
             CommErrorKind::Timeout if is_arriving => "missing-rank",
+            CommErrorKind::RankFailed if is_arriving && !self.0.dead.is_empty() => "missing-rank",
             CommErrorKind::Timeout => "timeout",
             CommErrorKind::Disagreement | CommErrorKind::Mismatch => "ranks-disagree",
-            CommErrorKind::RankFailed => "rank-failed",
+            CommErrorKind::RankFailed
+            | CommErrorKind::Excluded
+            | CommErrorKind::TooFewReplicas
+            | CommErrorKind::NoMajority => "rank-failed",
             CommErrorKind::ProofFailed => "wrong-data",
             CommErrorKind::Store => "store-failed",
             _ => "backend-failed",
@@ -161,6 +196,12 @@ pub trait BuildError: Sized {
     fn with_fix(self, fix: impl Into<Message>) -> Self;
     /// Sets the ranks at fault.
     fn with_ranks(self, ranks: impl IntoIterator<Item = Rank>) -> Self;
+    /// Sets [`CommError::dead_ranks`].
+    fn with_dead(self, ranks: impl IntoIterator<Item = Rank>) -> Self;
+    /// Sets [`CommError::behind_ranks`].
+    fn with_behind(self, ranks: impl IntoIterator<Item = Rank>) -> Self;
+    /// Sets [`CommError::unknown_ranks`].
+    fn with_unknown(self, ranks: impl IntoIterator<Item = Rank>) -> Self;
     /// Sets the hosts at fault.
     fn with_hosts(self, hosts: impl IntoIterator<Item = impl Into<String>>) -> Self;
     /// Adds a number that the cause mentions.
@@ -179,7 +220,8 @@ pub trait BuildError: Sized {
 
 impl BuildError for CommError {
     fn from_diagnostic(kind: CommErrorKind, diagnostic: Diagnostic) -> Self {
-        Self(Box::new(Details { kind, diagnostic, during: None }))
+        let [dead, behind, unknown] = Default::default();
+        Self(Box::new(Details { kind, diagnostic, during: None, dead, behind, unknown }))
     }
 
     fn with_kind(mut self, kind: CommErrorKind) -> Self {
@@ -193,6 +235,21 @@ impl BuildError for CommError {
 
     fn with_ranks(self, ranks: impl IntoIterator<Item = Rank>) -> Self {
         self.changed(|diagnostic| diagnostic.with_ranks(ranks))
+    }
+
+    fn with_dead(mut self, ranks: impl IntoIterator<Item = Rank>) -> Self {
+        self.0.dead = ranks.into_iter().collect();
+        self
+    }
+
+    fn with_behind(mut self, ranks: impl IntoIterator<Item = Rank>) -> Self {
+        self.0.behind = ranks.into_iter().collect();
+        self
+    }
+
+    fn with_unknown(mut self, ranks: impl IntoIterator<Item = Rank>) -> Self {
+        self.0.unknown = ranks.into_iter().collect();
+        self
     }
 
     fn with_hosts(self, hosts: impl IntoIterator<Item = impl Into<String>>) -> Self {
@@ -261,7 +318,7 @@ impl std::error::Error for CommError {}
 /// A refusal, of the kind [`Invalid`](CommErrorKind::Invalid).
 impl From<Diagnostic> for CommError {
     fn from(diagnostic: Diagnostic) -> Self {
-        Self(Box::new(Details { kind: CommErrorKind::Invalid, diagnostic, during: None }))
+        Self::from_diagnostic(CommErrorKind::Invalid, diagnostic)
     }
 }
 

@@ -7,7 +7,7 @@ pub(crate) mod mpi;
 pub(crate) mod nccl;
 pub(crate) mod threads;
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, sync::Arc, time::Duration};
 
 use mesh::Finding;
 use rendezvous::agree::Fields;
@@ -34,7 +34,7 @@ pub(crate) type Owner = Box<dyn Any + Send + Sync>;
 /// A back end before the mesh opens. It cannot be named outside this crate, which seals [`Backend`].
 pub trait BackendImpl: Sized + 'static {
     type Engine: Engine;
-    type Prepared;
+    type Prepared: Send;
     const NAME: &'static str;
     const PROOF_BYTES: usize;
 
@@ -44,6 +44,8 @@ pub trait BackendImpl: Sized + 'static {
     }
     /// Does what needs no other rank, such as loading libraries.
     fn prepare(self) -> Result<(Self::Prepared, Identity)>;
+    /// The same libraries and device, for the mesh that follows a regrouping.
+    fn prepare_again(prepared: &Self::Prepared) -> Self::Prepared;
     /// How many ranks make a unique id. They are spread evenly over the world, from rank 0.
     fn roots(_: &Self::Prepared, _: &mesh::Plan) -> u32 {
         1
@@ -129,6 +131,8 @@ pub trait Engine: Send + Sync + 'static {
     fn try_to_close(&self) {}
     /// Frees what is left, within a bound. The mesh has already been failed, or closed.
     fn abort(&self);
+    /// After an abort: whether, within `bound`, no work is left that could touch a buffer.
+    fn wait_until_stopped(&self, bound: Duration) -> bool;
 }
 
 pub trait Addressed {

@@ -1,12 +1,9 @@
 //! Who holds up a call: from every rank's position to the ranks at which the waits end.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use mesh::Rank;
-use rendezvous::{RankState, RankStatus, name_ranks, on_hosts};
+use rendezvous::{Death, RankState, RankStatus, name_ranks, on_hosts};
 use util::text;
 
 use super::Position;
@@ -43,26 +40,27 @@ pub(super) fn explain(
         Vec::from_iter(analysis.ranks().filter(|rank| !is_waiting || awaited.contains(rank)));
 
     let mut facts = Vec::new();
-    let dead = analysis.silent("with no heartbeat for", |state| match state {
-        RankState::Dead(silence) => Some(*silence),
-        _ => None,
-    });
-    facts.extend(dead.map(|dead| format!("dead: {dead}")));
+    facts.extend(analysis.deaths().map(|deaths| format!("dead: {deaths}")));
     let has_left = |&rank: &Rank| matches!(analysis.state(rank), RankState::Gone);
     let gone = Vec::from_iter(suspects.iter().copied().filter(has_left));
     if !gone.is_empty() {
         facts.push(format!("gone: {}, which left the mesh", name_ranks(&gone)));
     }
     facts.extend(analysis.behind(&awaited).map(|behind| format!("behind: {behind}")));
-    let unknown = analysis.silent("with no answer, but a heartbeat within", |state| match state {
-        RankState::Unknown(silence) => Some(*silence),
-        _ => None,
-    });
-    facts.extend(unknown.map(|unknown| format!("unknown: {unknown}")));
+    let unknown = analysis.ranks_where(|state| matches!(state, RankState::Unknown));
+    if !unknown.is_empty() {
+        let ranks = analysis.describe_ranks(&unknown);
+        facts.push(format!("unknown: {ranks}, with no answer, but not yet taken for dead"));
+    }
 
+    let dead = analysis.ranks_where(|state| matches!(state, RankState::Dead(_)));
+    let behind =
+        Vec::from_iter(awaited.iter().copied().filter(|&it| analysis.position(it).is_some()));
     let ends_a_wait = |&rank: &Rank| match analysis.state(rank) {
         RankState::Alive(position) => is_waiting && position.running.is_none(),
-        _ => true,
+        RankState::Dead(_) => true,
+        // A death explains the failure by itself.
+        RankState::Unknown | RankState::Gone => is_waiting || dead.is_empty(),
     };
     let mut blamed = Vec::from_iter(suspects.into_iter().filter(ends_a_wait));
     if is_waiting && awaited.is_empty() {
@@ -80,7 +78,8 @@ pub(super) fn explain(
     if let Some(number) = overdue_call.and_then(|(position, tag)| analysis.number(position, tag)) {
         facts.insert(0, format!("it is call {number} of rank {own} there"));
     }
-    error.with_facts(facts.join("; ")).with_hosts(analysis.hosts_of(&blamed)).with_ranks(blamed)
+    let error = error.with_facts(facts.join("; ")).with_hosts(analysis.hosts_of(&blamed));
+    error.with_ranks(blamed).with_dead(dead).with_behind(behind).with_unknown(unknown)
 }
 
 impl Analysis<'_> {
@@ -92,16 +91,26 @@ impl Analysis<'_> {
         &self.statuses[rank.0 as usize].state
     }
 
-    /// The ranks for which `silence` gives a time, then `words`, then the shortest of those times.
-    fn silent(
-        &self,
-        words: &str,
-        silence: fn(&RankState<Position>) -> Option<Duration>,
-    ) -> Option<String> {
-        let silent = self.ranks().filter_map(|rank| Some((rank, silence(self.state(rank))?)));
-        let (ranks, times): (Vec<_>, Vec<_>) = silent.unzip();
-        let shortest = times.into_iter().min()?;
-        Some(format!("{}, {words} {:.1} s", self.describe_ranks(&ranks), shortest.as_secs_f64()))
+    fn ranks_where(&self, holds: impl Fn(&RankState<Position>) -> bool) -> Vec<Rank> {
+        self.ranks().filter(|&rank| holds(self.state(rank))).collect()
+    }
+
+    /// The dead ranks, by how they are known to be dead.
+    fn deaths(&self) -> Option<String> {
+        let mut by_death: BTreeMap<Death, Vec<Rank>> = BTreeMap::new();
+        for rank in self.ranks() {
+            if let RankState::Dead(death) = self.state(rank) {
+                by_death.entry(*death).or_default().push(rank);
+            }
+        }
+        let describe = |(death, ranks): (&Death, &Vec<Rank>)| {
+            let sign = match death {
+                Death::Disconnected => "with no connection to the store".to_owned(),
+                Death::Silent(time) => format!("with no heartbeat for {:.1} s", time.as_secs_f64()),
+            };
+            format!("{}, {sign}", self.describe_ranks(ranks))
+        };
+        (!by_death.is_empty()).then(|| Vec::from_iter(by_death.iter().map(describe)).join(", and "))
     }
 
     fn position(&self, rank: Rank) -> Option<&Position> {
@@ -229,8 +238,8 @@ mod tests {
         };
         let status = |calls: &str| {
             let state = match calls {
-                "dead" => RankState::Dead(Duration::from_secs(9)),
-                "mute" => RankState::Unknown(Duration::from_secs(1)),
+                "dead" => RankState::Dead(Death::Silent(std::time::Duration::from_secs(9))),
+                "mute" => RankState::Unknown,
                 "gone" => RankState::Gone,
                 _ => {
                     let mut tags: Vec<_> = calls.trim_end_matches('!').chars().map(tag).collect();

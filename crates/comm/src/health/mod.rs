@@ -1,165 +1,92 @@
-//! Whether a mesh has failed, and how a failure reaches the other ranks.
+//! Whether a mesh has failed. The crate `rendezvous` has the protocol, and this runs it on threads.
 
 mod hang_analysis;
 mod position;
 
 use std::{
+    process,
     sync::{
-        Arc, OnceLock, Weak,
+        Arc,
         atomic::{AtomicU64, Ordering},
+        mpsc::{self, Receiver},
     },
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use mesh::Rank;
 use parking_lot::Mutex;
 pub(crate) use position::Position;
-use rendezvous::{Heartbeat, JsonStore, spawn};
-use serde::{Deserialize, Serialize};
-use util::message;
+use rendezvous::{Generation, Monitor, Voter, block_on, spawn};
 
 use crate::{CommError, CommErrorKind, error::BuildError, error::Result, route::Route};
 
-/// The key that every rank watches for a failure.
-const ALARM: &str = "alarm";
 const DEPARTED: &str = "dropped its mesh";
-
-#[derive(Serialize, Deserialize)]
-enum Alarm {
-    /// This rank saw a failure, and asks every rank for its position before it reports it.
-    Analysing(u32),
-    Failed(CommError),
-}
+/// How long dropping a failed mesh waits to tell the others that this rank will not regroup.
+const DECLINE_BOUND: Duration = Duration::from_secs(1);
 
 pub struct Health {
-    failure: OnceLock<CommError>,
-    store: JsonStore,
-    rank: Rank,
-    routes: Arc<[Route]>,
+    monitor: Monitor<Position>,
+    generation: Arc<Generation>,
     deadline_nanos: AtomicU64,
-    /// Kept up to date by the back end's own thread, never by a caller.
-    pub(crate) position: Mutex<Position>,
-    heartbeat: OnceLock<Heartbeat>,
+}
+
+/// The thread that watches the mesh, and votes once it has failed. Dropping this ends it.
+pub(crate) struct Background {
+    health: Arc<Health>,
+    voter: Arc<Voter>,
+    /// It gives nothing if the mesh never fails, or cannot regroup.
+    successor: Mutex<Receiver<Result<Generation>>>,
+    process: u32,
 }
 
 impl Health {
-    pub(crate) fn new(store: JsonStore, rank: Rank, routes: Arc<[Route]>) -> Arc<Self> {
-        Arc::new(Self {
-            failure: OnceLock::new(),
-            store,
-            rank,
-            routes,
-            deadline_nanos: AtomicU64::new(u64::MAX),
-            position: Mutex::default(),
-            heartbeat: OnceLock::new(),
-        })
+    pub(crate) fn new(generation: Generation, routes: Arc<[Route]>) -> Arc<Self> {
+        let rank = generation.participant().rank;
+        let monitor = Monitor::new(&generation, move |error, statuses| {
+            hang_analysis::explain(error, statuses, rank, &routes)
+        });
+        let deadline_nanos = AtomicU64::new(u64::MAX);
+        Arc::new(Self { monitor, generation: Arc::new(generation), deadline_nanos })
     }
 
-    /// Starts a thread that sends heartbeats, replies to a hang analysis, and adopts another rank's
-    /// failure.
-    pub(crate) fn listen(self: &Arc<Self>, heartbeat: Heartbeat) -> Result<()> {
-        let interval = heartbeat.poll_interval();
-        self.heartbeat.get_or_init(|| heartbeat).beat(|| self.current_position());
-        let health = Arc::downgrade(self);
-        let listener = move || {
-            let mut has_replied = false;
-            while Weak::upgrade(&health).is_some_and(|health| health.listen_once(&mut has_replied))
-            {
-                thread::sleep(interval);
+    pub(crate) fn watch_in_background(self: &Arc<Self>) -> Result<Background> {
+        let voter = Arc::new(Voter::new(Arc::clone(&self.generation)));
+        let (sender, receiver) = mpsc::channel();
+        let (health, its_voter) = (Arc::clone(self), Arc::clone(&voter));
+        spawn("meshplan-monitor", move || {
+            let Health { monitor, generation, .. } = &*health;
+            block_on(monitor.watch());
+            let Some(failure) = monitor.failure().filter(|_| !monitor.has_left()) else { return };
+            tracing::debug!(rank = health.rank().0, error = %failure, "the mesh aborts");
+            if generation.can_regroup() {
+                let _ = sender.send(block_on(its_voter.vote(failure)));
             }
-        };
-        spawn("meshplan-listener", listener).map(drop)
+        })?;
+        let (health, successor) = (Arc::clone(self), Mutex::new(receiver));
+        Ok(Background { health, voter, successor, process: process::id() })
     }
 
-    /// Returns whether to go on listening.
-    fn listen_once(&self, has_replied: &mut bool) -> bool {
-        let Some(heartbeat) = self.heartbeat.get().filter(|_| self.check().is_ok()) else {
-            return false;
-        };
-        match self.alarm() {
-            Ok(Some(Alarm::Failed(failure))) => {
-                self.stop(failure);
-                false
-            }
-            Ok(Some(Alarm::Analysing(_))) if !*has_replied => {
-                *has_replied = heartbeat.reply(self.current_position());
-                true
-            }
-            _ => heartbeat.beat(|| self.current_position()),
-        }
+    pub(crate) fn generation(&self) -> &Generation {
+        &self.generation
     }
 
-    fn current_position(&self) -> Position {
-        self.position.lock().clone()
+    /// Kept up to date by the back end's own thread, never by a caller.
+    #[inline]
+    pub(crate) fn position(&self) -> &Mutex<Position> {
+        &self.monitor.position
     }
 
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+        self.monitor.failure().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
     /// Fails the mesh on every rank, and returns the first failure, which may be an earlier one.
-    pub(crate) fn fail(&self, mut error: CommError) -> CommError {
-        if let Err(first) = self.check() {
-            return first;
+    pub(crate) fn fail(&self, error: CommError) -> CommError {
+        if self.monitor.has_left() {
+            return self.monitor.stop(error);
         }
-        // A timeout or a back end's error that names no rank is often caused by another rank.
-        let needs_analysis =
-            matches!(error.kind(), CommErrorKind::Timeout | CommErrorKind::Backend)
-                && error.ranks().is_empty();
-        if needs_analysis && let Some(heartbeat) = self.heartbeat.get() {
-            error = match self.analyse(heartbeat, error) {
-                Ok(explained) => explained,
-                Err(first) => return self.stop(first),
-            };
-        }
-        // Another rank may have reported the real cause by now.
-        if let Ok(Some(Alarm::Failed(first))) = self.alarm() {
-            return self.stop(first);
-        }
-        // Where the error names no rank, the others are at least told which rank saw it.
-        let mut reported = error.clone();
-        if error.ranks().is_empty() {
-            reported = reported.with_note(&format!("seen by rank {}", self.rank));
-        }
-        // If the store is down too, the other ranks still have their deadlines.
-        let _ = self.store.set(ALARM, &Alarm::Failed(reported));
-        self.stop(error)
-    }
-
-    /// Adds to `error` where the other ranks are, or fails with another rank's report. Only the
-    /// first rank to fail asks the others, which keeps the requests linear in the world.
-    fn analyse(&self, heartbeat: &Heartbeat, error: CommError) -> Result<CommError> {
-        let start = Instant::now();
-        let mut is_first = self.store.set_if_absent(ALARM, &Alarm::Analysing(self.rank.0));
-        while is_first == Ok(false) && start.elapsed() < 2 * heartbeat.reply_window() {
-            self.check()?;
-            match self.alarm() {
-                Ok(Some(Alarm::Failed(first))) => return Err(first),
-                Ok(_) => thread::sleep(heartbeat.poll_interval() / 2),
-                Err(store_error) => is_first = Err(store_error),
-            }
-        }
-        Ok(match is_first.and_then(|_| heartbeat.collect(|| self.current_position())) {
-            Ok(statuses) => hang_analysis::explain(error, &statuses, self.rank, &self.routes),
-            Err(store_error) => error
-                .with_facts(message!(
-                    "unknown: all other ranks, because {}",
-                    store_error.diagnostic().cause()
-                ))
-                .with_ranks(store_error.ranks()),
-        })
-    }
-
-    /// Fails the mesh on this rank alone.
-    pub(crate) fn stop(&self, error: CommError) -> CommError {
-        self.failure
-            .get_or_init(|| {
-                tracing::debug!(rank = self.rank.0, %error, "the mesh aborts");
-                error
-            })
-            .clone()
+        block_on(self.monitor.fail(error))
     }
 
     /// Fails the mesh because this rank did `what`.
@@ -167,30 +94,29 @@ impl Health {
         self.fail(self.own_fault(what));
     }
 
-    /// Leaves without failing the others, who may be finishing their last collective.
+    /// Ends the heartbeat without failing the others, who may be finishing their last collective.
+    pub(crate) fn leave(&self) {
+        block_on(self.monitor.leave());
+    }
+
+    /// Leaves, and fails the mesh on this rank alone.
     pub(crate) fn depart(&self) {
-        self.stop_beating();
-        self.stop(self.own_fault(DEPARTED));
+        self.leave();
+        self.monitor.stop(self.own_fault(DEPARTED));
     }
 
     #[cfg(feature = "mpi")]
     pub(crate) fn has_departed(&self) -> bool {
-        self.failure.get() == Some(&self.own_fault(DEPARTED))
-    }
-
-    pub(crate) fn stop_beating(&self) {
-        if let Some(heartbeat) = self.heartbeat.get() {
-            heartbeat.stop();
-        }
+        self.monitor.failure() == Some(&self.own_fault(DEPARTED))
     }
 
     fn own_fault(&self, what: &str) -> CommError {
-        CommError::new(CommErrorKind::RankFailed, format!("rank {} {what}", self.rank))
-            .with_ranks([self.rank])
+        CommError::new(CommErrorKind::RankFailed, format!("rank {} {what}", self.rank()))
+            .with_ranks([self.rank()])
     }
 
-    fn alarm(&self) -> Result<Option<Alarm>> {
-        self.store.get(ALARM, Duration::ZERO)
+    fn rank(&self) -> Rank {
+        self.generation.participant().rank
     }
 
     /// The deadline of collectives at this moment.
@@ -202,5 +128,39 @@ impl Health {
     pub(crate) fn set_deadline(&self, deadline: Duration) {
         self.deadline_nanos
             .store(deadline.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+}
+
+impl Background {
+    /// Spares the other ranks their wait for this one to regroup.
+    pub fn decline(&self) {
+        self.voter.decline();
+    }
+
+    /// Waits for the ranks to agree on the next generation. The mesh must have failed.
+    pub fn regroup(&self, min_replicas: u32, deadline: Duration) -> Result<Generation> {
+        self.voter.ask_to_regroup(min_replicas, deadline);
+        self.successor.lock().recv().unwrap_or_else(|_| {
+            let failure = self.health.check().err();
+            let lost = failure.iter().flat_map(CommError::ranks);
+            let cause = "the mesh has no replica to spare, so it cannot go on after a failure";
+            Err(CommError::new(CommErrorKind::TooFewReplicas, cause)
+                .with_fix("restart the job from its last checkpoint")
+                .with_ranks(lost)
+                .during("regroup", "world"))
+        })
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if self.process != process::id() {
+            return;
+        }
+        self.decline();
+        self.health.leave();
+        if !self.health.monitor.has_left() {
+            let _ = self.successor.get_mut().recv_timeout(DECLINE_BOUND);
+        }
     }
 }

@@ -5,12 +5,18 @@ use serde::{Deserialize, Serialize};
 use crate::call::Tag;
 
 /// A batch counts as its first collective.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Position {
     /// The collectives that have ended, by route.
     pub ended: Vec<u64>,
     pub latest_ended: Option<Tag>,
     pub running: Option<Tag>,
+}
+
+impl rendezvous::Progress for Position {
+    fn is_in_a_call(&self) -> bool {
+        self.running.is_some()
+    }
 }
 
 impl Position {

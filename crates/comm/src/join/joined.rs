@@ -17,7 +17,8 @@ use crate::{
 ///
 /// All ranks must call [`agree`](Self::agree), [`barrier`](Self::barrier) and [`open`](Self::open)
 /// in one order. The store stays up until this and the meshes that it opened are dropped; on the
-/// rank that hosts it, that waits up to a second for the others to leave.
+/// rank that hosts it, that waits until the others have read what they need. It keeps the job's first
+/// ranks, so it has no use once a mesh has [regrouped](OpenMesh::regroup).
 ///
 /// ```
 /// # use {mesh::*, meshplan_comm::*};
@@ -124,8 +125,8 @@ impl Joined {
         options: &OpenOptions,
     ) -> Result<OpenMesh<B>> {
         let placement = self.0.check_placement(plan.cluster());
-        let mut mesh = OpenMesh::open_as(self.0.participant(), backend, plan, placement, options)?;
-        mesh.store_guard = Some(self.0.store_guard());
+        let (participant, guard) = (self.0.participant(), Some(self.0.store_guard()));
+        let mut mesh = OpenMesh::open_as(participant, guard, backend, plan, placement, options)?;
         mesh.add_findings(self.findings());
         if let Some(version) = mesh.shared.engine.nccl_version() {
             mesh.add_findings(self.nvls_finding(Some(version), None));

@@ -2,6 +2,7 @@
 
 mod communicators;
 mod findings;
+mod replicas;
 mod shard_size;
 mod standard;
 

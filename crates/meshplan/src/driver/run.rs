@@ -1,11 +1,11 @@
 //! The steps of a run: pick a back end, join, plan, open, work and close.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use comm::{CommError, CommErrorKind, Joined, OpenOptions, Rendezvous, Threads};
 use launch::{Launch, Launcher};
 use mesh::{Cluster, Finding, Plan, Rank};
-use util::{key, message};
+use util::{key, message, text};
 
 use super::{BackendChoice, Outcome, Program, RunInfo, probe};
 use crate::{
@@ -35,6 +35,7 @@ pub struct Driver {
     launch: Launch,
     backend: BackendChoice,
     timeout: Duration,
+    heartbeat_limit: Option<Duration>,
     store: Option<String>,
 }
 
@@ -45,6 +46,7 @@ impl Driver {
             launch,
             backend: BackendChoice::Auto,
             timeout: Duration::from_secs(120),
+            heartbeat_limit: None,
             store: None,
         }
     }
@@ -59,6 +61,11 @@ impl Driver {
         Self { timeout, ..self }
     }
 
+    /// As [`OpenOptions::heartbeat_limit`], which has the default.
+    pub fn heartbeat_limit(self, limit: impl Into<Option<Duration>>) -> Self {
+        Self { heartbeat_limit: limit.into(), ..self }
+    }
+
     /// Where the ranks meet, as [`Rendezvous::at`] takes it. By default the launcher decides.
     pub fn store(self, location: impl Into<Option<String>>) -> Self {
         Self { store: location.into(), ..self }
@@ -71,7 +78,7 @@ impl Driver {
 
     /// Runs `program` on this process's ranks. Every process of the job must call it.
     ///
-    /// `load_job` is called once the ranks have joined, so that all hear of a rank that cannot read
+    /// `load_job` is called after the join, so that all hear of a rank that cannot read
     /// its job file. The job is planned as [`report::plan`](report::plan()) plans it, but under a
     /// launcher on the cluster that the ranks report.
     ///
@@ -93,6 +100,7 @@ impl Driver {
                 hosts: Vec::new(),
             },
             joined: None,
+            stated: None,
             findings: Vec::new(),
         };
         let mut no_backend = chosen.no_backend;
@@ -102,7 +110,7 @@ impl Driver {
             Err(ReportError::Comm(error)) if error.kind() != CommErrorKind::Invalid => {
                 // The lack of a back end matters only if it is what the ranks disagree on.
                 no_backend.take_if(|_| !is_about_backend(&error));
-                failure = Some(error.finding());
+                failure = Some(with_stated_hosts(error.finding(), run.stated.as_ref()));
                 None
             }
             Err(bad_input) => return Err(bad_input),
@@ -124,6 +132,8 @@ struct Run<'a> {
     info: RunInfo,
     /// `None` where all ranks are in this process.
     joined: Option<Joined>,
+    /// The cluster that the job states, if the ranks could not join to find the real one.
+    stated: Option<Cluster>,
     findings: Vec<Finding>,
 }
 
@@ -136,7 +146,14 @@ impl Run<'_> {
         if self.info.backend == BackendChoice::Nccl {
             self.findings.extend(self.info.launch.findings());
         }
-        self.joined = self.join()?;
+        self.joined = match self.join() {
+            Ok(joined) => joined,
+            Err(error) => {
+                let stated = load_job().ok().and_then(|job| job.cluster().ok()?.build().ok());
+                self.stated = stated.filter(|cluster| cluster.world() == self.info.launch.world());
+                return Err(error);
+            }
+        };
         let planned =
             load_job().map_err(ReportError::from).and_then(|job| self.plan(&job, program));
         if let (Err(error), Some(joined)) = (&planned, &self.joined) {
@@ -219,10 +236,13 @@ impl Run<'_> {
         program: &P,
     ) -> Result<Option<P::Output>, ReportError> {
         let timeout = self.driver.timeout;
-        let options = OpenOptions::new()
+        let mut options = OpenOptions::new()
             .join_deadline(timeout)
             .open_deadline(timeout)
             .collective_deadline(timeout);
+        if let Some(limit) = self.driver.heartbeat_limit {
+            options = options.heartbeat_limit(limit);
+        }
         match (self.info.backend, &self.joined) {
             (BackendChoice::Threads, _) => {
                 let outputs = Threads::run(plan, &options, |mesh| program.work(mesh))?;
@@ -268,6 +288,22 @@ fn real_hosts(joined: &Joined, cluster: &Cluster) -> Result<Vec<String>, CommErr
         names.get(joined.cluster().node_of(first_rank).ok()? as usize).cloned()
     };
     Ok((0..cluster.nodes()).filter_map(name).collect())
+}
+
+/// Names the hosts of missing ranks, where the job lists them and the launcher does not.
+fn with_stated_hosts(finding: Finding, stated: Option<&Cluster>) -> Finding {
+    let is_unplaced = finding.code() == "missing-rank" && finding.hosts().is_empty();
+    let Some(cluster) = stated.filter(|_| is_unplaced) else { return finding };
+    let host = |rank| cluster.host(cluster.node_of(rank).ok()?);
+    let hosts = BTreeSet::from_iter(finding.ranks().into_iter().filter_map(host));
+    if hosts.is_empty() {
+        return finding;
+    }
+    let listed = text::some_of(hosts.iter().map(|host| text::shown(host)), 4);
+    let diagnostic = finding.diagnostic().clone();
+    let cause = message!("{}; {} places the missing on {listed}", diagnostic.cause(), key("hosts"));
+    let diagnostic = diagnostic.with_cause(cause).with_hosts(hosts);
+    Finding::from_diagnostic(finding.severity(), finding.code(), diagnostic)
 }
 
 fn is_about_backend(error: &CommError) -> bool {

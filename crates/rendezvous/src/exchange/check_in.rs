@@ -18,6 +18,8 @@ pub struct CheckIn<Body> {
     pub(crate) rank: u32,
     pub(crate) world: u32,
     pub(crate) host: Option<String>,
+    /// The first and the last of the ranks that its launcher says are on its host.
+    pub(crate) ranks_of_host: Option<(u32, u32)>,
     /// What this exchange is about.
     pub body: Body,
 }
@@ -73,6 +75,23 @@ pub(crate) fn disagreement<Body>(
     )
     .with_fix(fix)
     .with_senders(&minority)
+}
+
+/// The host of each of the `missing` ranks, if all have a neighbour that came.
+pub(super) fn hosts_by_neighbours<Body>(
+    check_ins: &[CheckIn<Body>],
+    missing: &[Rank],
+) -> Vec<String> {
+    let by_first_rank: BTreeMap<_, _> = check_ins
+        .iter()
+        .filter_map(|check_in| Some((check_in.ranks_of_host?, check_in.host.as_ref()?)))
+        .map(|((first, last), host)| (first, (last, host)))
+        .collect();
+    let host = |rank: &Rank| {
+        let (_, &(last, host)) = by_first_rank.range(..=rank.0).next_back()?;
+        (rank.0 <= last).then(|| host.clone())
+    };
+    missing.iter().map(host).collect::<Option<_>>().unwrap_or_default()
 }
 
 /// Checks that all state one world size, and no two the same rank. `check_ins` are in rank order.

@@ -1,214 +1,202 @@
-//! The exchange: every rank sends a check-in to a leader, which sends one answer to all.
+//! The exchange: every rank writes a check-in, rank 0 collects them, and all read one outcome.
 //!
-//! 1. The leader, rank 0, draws a random session name, and announces it under [`SESSION`].
-//! 2. Each follower writes its check-in under that name, with a nonce that it has just drawn.
-//! 3. The leader collects the check-ins, and writes the answer under each nonce.
+//! The outcome is one key, and the first value written to it stands. Only rank 0 proposes a success,
+//! once it has every check-in. Any rank may propose a failure, and a rank that gives up does so
+//! first. So whatever the delays, no two ranks leave an exchange with different outcomes.
 //!
-//! A store may hold keys of an earlier job, and the fresh names keep those from being read as an
-//! answer. A follower whose deadline passes tells the leader, so that all ranks fail together and
-//! name the same missing ranks. If rank 0 never comes, a follower leads as a substitute, only to
-//! say who else is missing.
+//! A job's first exchange is the [meeting], which also finds keys that no earlier job has used. The
+//! later ones are numbered [rounds](round), each with keys of its own.
 
 mod check_in;
 mod collect;
+mod meeting;
+mod round;
 
-use std::time::{Duration, Instant};
+use std::{collections::BTreeSet, time::Duration};
 
 pub use check_in::CheckIn;
 pub(crate) use check_in::{Subset, describe_ranks, disagreement, group_by_value};
 use collect::Collector;
+pub(crate) use meeting::other_release;
 use mesh::Rank;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use util::{key, message};
+use util::{key, message, text};
 
 use crate::{
-    BuildError, CommError, CommErrorKind, JsonStore, Phase, Result, name_ranks,
-    store::timeout_scale,
+    BuildError, CommError, CommErrorKind, DEFAULT_HEARTBEAT_LIMIT, JsonStore, Participant, Phase,
+    Result, name_ranks,
+    participant::HostNames,
+    receipts::patience_after_failure,
+    timing::{poll_interval, timeout_scale},
 };
 
-const SESSION: &str = "session";
-/// Set by a follower whose deadline has passed.
-const DEADLINE_PASSED: &str = "hurry";
-/// How long one read waits before deadlines and failures are looked at again.
-pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const OUTCOME: &str = "outcome";
+/// Set by a follower whose deadline has passed, so that the leader says who is missing.
+const DEADLINE_PASSED: &str = "deadline-passed";
 /// How long the leader gets to answer once a follower's deadline has passed.
-pub(crate) const GRACE: Duration = Duration::from_millis(500);
-/// How long a substitute collects check-ins. Followers look for a new session four times as often.
-const SUBSTITUTE_WINDOW: Duration = Duration::from_millis(600);
+const GRACE: Duration = Duration::from_millis(500);
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Session {
-    name: String,
-    world: u32,
-    #[serde(rename = "stand_in")]
-    is_substitute: bool,
+#[derive(Serialize, Deserialize)]
+enum Outcome<Answer> {
+    Decided(Result<Answer>),
+    /// A rank has left this session of the meeting for another.
+    Abandoned,
 }
 
-/// One rank at a store.
-pub struct Participant {
-    /// The job's keys.
-    pub store: JsonStore,
-    /// This rank.
-    pub rank: Rank,
-    /// The world size as this rank knows it.
-    pub world: u32,
-    /// This rank's host name, which is known only in a joined job.
-    pub host: Option<String>,
+/// What goes through the store.
+pub trait Value: Serialize + DeserializeOwned {}
+
+impl<T: Serialize + DeserializeOwned> Value for T {}
+
+/// What the leader makes of the check-ins.
+struct Rules<Validate, Answer> {
+    validate: Validate,
+    answer: Answer,
 }
 
-impl Participant {
-    /// This rank's part in an exchange that starts now.
-    pub fn exchange(&self, phase: Phase, deadline: Duration) -> Exchange<'_> {
-        let start = Instant::now();
-        Exchange { participant: self, phase, start, deadline, wait_for_duplicates: Duration::ZERO }
+trait Judge<Body> {
+    type Answer: Value;
+    fn validate(&self, check_ins: &[CheckIn<Body>]) -> Result<()>;
+    async fn answer(&self, check_ins: &[CheckIn<Body>], keys: &JsonStore) -> Result<Self::Answer>;
+}
+
+impl<Body, T: Value, Validate, Answer> Judge<Body> for Rules<Validate, Answer>
+where
+    Validate: Fn(&[CheckIn<Body>]) -> Result<()>,
+    Answer: AsyncFn(&[CheckIn<Body>], &JsonStore) -> Result<T>,
+{
+    type Answer = T;
+
+    fn validate(&self, check_ins: &[CheckIn<Body>]) -> Result<()> {
+        (self.validate)(check_ins)
+    }
+
+    async fn answer(&self, check_ins: &[CheckIn<Body>], keys: &JsonStore) -> Result<T> {
+        (self.answer)(check_ins, keys).await
     }
 }
 
 /// One rank's part in an exchange.
 pub struct Exchange<'a> {
     participant: &'a Participant,
+    keys: JsonStore,
     phase: Phase,
-    pub(crate) start: Instant,
+    start: Duration,
     deadline: Duration,
     /// How long the leader waits, once all have come, for a rank that was started twice.
     pub(crate) wait_for_duplicates: Duration,
 }
 
-impl Exchange<'_> {
-    /// Every rank sends a `body`. All get the session's name, and the `answer` that rank 0 makes of
-    /// the check-ins, which are in rank order.
+impl<'a> Exchange<'a> {
+    pub(crate) fn new(participant: &'a Participant, phase: Phase, deadline: Duration) -> Self {
+        let keys = participant.keys().retry_for(deadline);
+        let start = keys.now();
+        Self { participant, keys, phase, start, deadline, wait_for_duplicates: Duration::ZERO }
+    }
+
+    /// Counts the time that was `spent` on finding the store towards the deadline.
+    pub(crate) fn after(self, spent: Duration) -> Self {
+        let keys = self.keys.retry_for(self.deadline.saturating_sub(spent));
+        Self { keys, start: self.start.saturating_sub(spent), ..self }
+    }
+
+    /// Every rank sends a `body`. All get the `answer` that rank 0 makes of the check-ins, which are
+    /// in rank order. It is also given the keys that the ranks will have from then on.
     ///
     /// The leader calls `validate` even when ranks are missing, since a rank that disagrees, for
     /// example on the world size, can look like a missing one.
-    pub fn run<Body: Serialize + DeserializeOwned, Answer: Serialize + DeserializeOwned>(
-        &self,
+    pub async fn run<Body: Value, Answer: Value>(
+        self,
         body: Body,
         validate: impl Fn(&[CheckIn<Body>]) -> Result<()>,
-        mut answer: impl FnMut(&[CheckIn<Body>]) -> Result<Answer>,
-    ) -> Result<(String, Answer)> {
-        let Participant { store, rank, world, host } = self.participant;
-        let store = store.retry_for(self.deadline.saturating_sub(self.start.elapsed()));
-        let own =
-            CheckIn { nonce: nonce()?, rank: rank.0, world: *world, host: host.clone(), body };
-        let mut lead_or_follow = || {
-            // The second round happens only if no leader answered in the first.
-            for is_substitute in [false, true] {
-                if is_substitute || *rank == Rank(0) {
-                    let session = Session { name: nonce()?, world: *world, is_substitute };
-                    if let Some(answer) =
-                        self.lead(&store, &session, &own, &validate, &mut answer)?
-                    {
-                        return Ok((session.name, answer));
-                    }
-                }
-                if let Some(answered) = self.follow(&store, &own)? {
-                    return Ok(answered);
-                }
-            }
-            Err(self.missing(vec![Rank(0)]))
+        answer: impl AsyncFn(&[CheckIn<Body>], &JsonStore) -> Result<Answer>,
+    ) -> Result<Answer> {
+        let (own, rules) = (self.check_in(body)?, Rules { validate, answer });
+        let outcome = match self.take_round() {
+            Some(number) => self.round(number, &own, &rules).await,
+            None => self.meet(&own, &rules).await,
         };
-        lead_or_follow().map_err(|error| error.during_phase(self.phase))
+        outcome.map_err(|error| error.during_phase(self.phase))
     }
 
-    /// `None` if another leader has taken over.
-    fn lead<Body: Serialize + DeserializeOwned, Answer: Serialize>(
+    fn check_in<Body>(&self, body: Body) -> Result<CheckIn<Body>> {
+        let Participant { rank, world, host, .. } = self.participant;
+        let nonce = self.keys.nonce()?;
+        let ranks_of_host = match &self.participant.hosts {
+            HostNames::Launched(launch) => launch.ranks_of_agent(),
+            _ => None,
+        };
+        Ok(CheckIn { nonce, rank: rank.0, world: *world, host: host.clone(), ranks_of_host, body })
+    }
+
+    /// The number of this round, unless the ranks have yet to meet.
+    fn take_round(&self) -> Option<u64> {
+        let mut state = self.participant.state.lock();
+        let number = state.next_round?;
+        state.next_round = Some(number + 1);
+        Some(number)
+    }
+
+    /// What the collector proposes. A substitute never proposes a success.
+    async fn verdict<Body: Value, Rules: Judge<Body>>(
         &self,
-        store: &JsonStore,
-        session: &Session,
-        own: &CheckIn<Body>,
-        validate: impl Fn(&[CheckIn<Body>]) -> Result<()>,
-        answer: impl FnOnce(&[CheckIn<Body>]) -> Result<Answer>,
-    ) -> Result<Option<Answer>> {
-        let session_keys = store.scoped(&session.name);
-        let leading_since = Instant::now();
-        collect::submit(&session_keys, own, session.world)?;
-        store.set(SESSION, session)?;
-
-        let mut collector = Collector::new(&session_keys, session.world);
-        let mut is_replaced = false;
-        collector.collect(self.wait_for_duplicates, || {
-            let announced = store.get::<Session>(SESSION, Duration::ZERO)?;
-            is_replaced = announced.is_some_and(|announced| announced != *session);
-            if is_replaced {
-                return Ok(true);
-            }
-            if session.is_substitute {
-                return Ok(leading_since.elapsed() >= self.substitute_window());
-            }
-            Ok(self.start.elapsed() >= self.deadline
-                || session_keys.get::<()>(DEADLINE_PASSED, Duration::ZERO)?.is_some())
-        })?;
-        if is_replaced {
-            collector.remove_keys();
-            return Ok(None);
-        }
-        store.remove(SESSION);
-
+        collector: &mut Collector<'_, Body>,
+        keys: &JsonStore,
+        rules: &Rules,
+        is_substitute: bool,
+    ) -> Result<Rules::Answer> {
         let (check_ins, mut missing) = collector.result();
-        if session.is_substitute && missing.is_empty() {
+        if is_substitute && missing.is_empty() {
             missing.push(Rank(0));
         }
-        let checked = check_in::check_ranks(check_ins, &missing).and_then(|()| validate(check_ins));
-        let outcome = checked.and_then(|()| {
-            if missing.is_empty() { answer(check_ins) } else { Err(self.missing(missing)) }
+        check_in::check_ranks(check_ins, &missing)?;
+        rules.validate(check_ins)?;
+        if !missing.is_empty() {
+            let hosts = check_in::hosts_by_neighbours(check_ins, &missing);
+            return Err(self.missing(missing, hosts).await);
+        }
+        rules.answer(check_ins, keys).await
+    }
+
+    /// Lets the store's host leave, as far as this exchange goes.
+    async fn confirm_reading<T>(&self, keys: &JsonStore, number: u64, outcome: &Result<T>) {
+        let is_a_rank_lost = outcome.as_ref().is_err_and(|error| {
+            error.kind() == CommErrorKind::Timeout || !error.dead_ranks().is_empty()
         });
-        for follower in check_ins.iter().filter(|check_in| check_in.nonce != own.nonce) {
-            session_keys.set(&answer_key(follower), &outcome)?;
-        }
-        collector.remove_keys();
-        session_keys.remove(DEADLINE_PASSED);
-        outcome.map(Some)
+        let patience = match is_a_rank_lost {
+            true => patience_after_failure(self.participant.world),
+            false => DEFAULT_HEARTBEAT_LIMIT.min(self.deadline),
+        };
+        self.participant.confirm_reading(keys, number, patience).await;
     }
 
-    /// The session's name and the leader's answer, or `None` if no leader answered in time.
-    fn follow<Answer: DeserializeOwned>(
-        &self,
-        store: &JsonStore,
-        own: &CheckIn<impl Serialize>,
-    ) -> Result<Option<(String, Answer)>> {
-        let answer_key = answer_key(own);
-        let grace = GRACE * timeout_scale(self.participant.world);
-        let mut session = None::<Session>;
-        // Counted from the start, like the deadline. It grows to give each leader time to answer.
-        let mut limit = self.deadline;
-        let mut has_told_leader = false;
-        loop {
-            let wait =
-                (self.substitute_window() / 4).min(limit.saturating_sub(self.start.elapsed()));
-            let announced = store
-                .get::<Session>(SESSION, if session.is_none() { wait } else { Duration::ZERO })?;
-            if let Some(new) = announced.filter(|new| Some(new) != session.as_ref()) {
-                collect::submit(&store.scoped(&new.name), own, new.world)?;
-                let collecting = self.substitute_window() * u32::from(new.is_substitute);
-                limit = limit.max(self.start.elapsed() + collecting + grace);
-                session = Some(new);
-                has_told_leader = false;
-            }
-            if let Some(Session { name, .. }) = &session {
-                let session_keys = store.scoped(name);
-                if let Some(outcome) = session_keys.get::<Result<Answer>>(&answer_key, wait)? {
-                    session_keys.remove(&answer_key);
-                    return Ok(Some((name.clone(), outcome?)));
-                }
-                if self.start.elapsed() >= self.deadline && !has_told_leader {
-                    session_keys.set(DEADLINE_PASSED, &())?;
-                    has_told_leader = true;
-                    limit = limit.max(self.start.elapsed() + grace);
-                }
-            }
-            if self.start.elapsed() >= limit {
-                return Ok(None);
-            }
-        }
+    fn elapsed(&self) -> Duration {
+        self.keys.since(self.start)
     }
 
-    /// It grows with the world, so that all followers together ask the store at a constant rate.
-    fn substitute_window(&self) -> Duration {
-        SUBSTITUTE_WINDOW * self.participant.world.div_ceil(128).min(64)
+    fn grace(&self) -> Duration {
+        GRACE * timeout_scale(self.participant.world)
     }
 
-    fn missing(&self, ranks: Vec<Rank>) -> CommError {
+    /// How long one read waits before deadlines and failures are looked at again. It holds up this
+    /// rank's heartbeat, so it is kept short.
+    fn poll_interval(&self) -> Duration {
+        poll_interval(self.participant.world).min(self.grace() / 2)
+    }
+
+    async fn missing_leader(&self) -> CommError {
+        self.missing(vec![Rank(0)], Vec::new()).await
+    }
+
+    /// Without `hosts`, it looks them up.
+    async fn missing(&self, ranks: Vec<Rank>, mut hosts: Vec<String>) -> CommError {
         let Participant { world, host, .. } = self.participant;
+        if hosts.is_empty() {
+            hosts = self.participant.hosts_of(&ranks).await;
+        }
+        let who = format!("{} of {world}", name_ranks(&ranks));
+        let place = expected_on(&hosts);
+        let deadline = self.deadline;
         // To the ranks that came, these causes look the same as never starting.
         let other_causes = if host.is_some() && self.phase != Phase::Join {
             ", after joining, and so died or hung"
@@ -217,29 +205,35 @@ impl Exchange<'_> {
         } else {
             ""
         };
-        let cause = format!(
-            "{} of {world} did not arrive within {:?}{other_causes}",
-            name_ranks(&ranks),
-            self.deadline
-        );
-        let fix = message!(
-            "check that every rank started once and uses the same store, or raise {}",
-            key("join_deadline")
-        );
+        let (cause, fix) = if self.phase == Phase::Open {
+            (
+                format!("{who} did not finish opening within {deadline:?}{place}"),
+                message!("see its log, or raise {}", key("open_deadline")),
+            )
+        } else {
+            (
+                format!("{who} did not arrive within {deadline:?}{place}{other_causes}"),
+                message!(
+                    "check that every rank started once and uses the same store, or raise {}",
+                    key("join_deadline")
+                ),
+            )
+        };
         CommError::new(CommErrorKind::Timeout, cause)
             .with_fix(fix)
+            .with_unknown(ranks.iter().copied())
             .with_ranks(ranks)
+            .with_hosts(hosts)
             .with_size("world", *world)
     }
 }
 
-fn answer_key<Body>(check_in: &CheckIn<Body>) -> String {
-    format!("verdict/{}", check_in.nonce)
-}
-
-/// A random name that no earlier job has used.
-pub(crate) fn nonce() -> Result<String> {
-    let number = getrandom::u64()
-        .map_err(|error| CommError::unavailable(format!("no random numbers: {error}")))?;
-    Ok(format!("{number:016x}"))
+/// ` (expected on gpu1, gpu2)`, or nothing without hosts.
+fn expected_on(hosts: &[String]) -> String {
+    let hosts = BTreeSet::from_iter(hosts.iter().map(|host| text::shown(host)));
+    if hosts.is_empty() {
+        String::new()
+    } else {
+        format!(" (expected on {})", text::some_of(hosts.into_iter(), 4))
+    }
 }

@@ -13,11 +13,11 @@ use util::text::shown;
 use super::id_table::{IdTable, by_first_appearance};
 use crate::{
     BuildError, CheckIn, CommError, CommErrorKind, JsonStore, Result,
-    exchange::{Subset, describe_ranks, group_by_value, nonce},
+    exchange::{Subset, describe_ranks, group_by_value},
 };
 
 /// The key of the nodes' names.
-pub(super) const HOSTS: &str = "hosts";
+pub(crate) const HOSTS: &str = "hosts";
 const MAX_DEVICES: usize = 64;
 const MAX_DEVICE_ORDERS: usize = 4;
 
@@ -73,8 +73,6 @@ pub(super) struct HostMap {
     pub mismatches: Vec<HostMismatch>,
     /// Nodes whose ranks do not have their GPUs in ascending order, one for each such order.
     pub device_orders: Vec<(u32, Vec<u32>)>,
-    /// A fresh prefix for the job's keys from now on, so that no later process finds them.
-    pub prefix: String,
 }
 
 /// Host names that disagree with their machines.
@@ -96,7 +94,7 @@ impl HostMismatch {
 
 /// Rank 0 maps the ranks to nodes and domains, and stores the nodes' names. `check_ins` has one for
 /// each rank, in order.
-pub(super) fn map_hosts(check_ins: &[CheckIn<Machine>], store: &JsonStore) -> Result<HostMap> {
+pub(super) async fn map_hosts(check_ins: &[CheckIn<Machine>], keys: &JsonStore) -> Result<HostMap> {
     check_host_ids(check_ins)?;
     let nodes = by_first_appearance(check_ins.iter().map(|check_in| check_in.body.node()));
     // The machine of each node's first rank.
@@ -112,14 +110,12 @@ pub(super) fn map_hosts(check_ins: &[CheckIn<Machine>], store: &JsonStore) -> Re
     );
     let some_share = domains.iter().zip(0..).any(|(&domain, node)| domain != node);
 
-    let prefix = nonce()?;
-    store.scoped(&prefix).set(HOSTS, &Vec::from_iter(machines.iter().map(|it| it.label())))?;
+    keys.set(HOSTS, &Vec::from_iter(machines.iter().map(|it| it.label()))).await?;
     Ok(HostMap {
         nodes: IdTable::of(&nodes),
         domains: some_share.then(|| IdTable::of(&domains)),
         mismatches: mismatches(check_ins),
         device_orders: device_orders(check_ins, &nodes),
-        prefix,
     })
 }
 
@@ -258,11 +254,12 @@ mod tests {
                 rank,
                 world: 0,
                 host: Some(body.label().to_owned()),
+                ranks_of_host: None,
                 body,
             }
         };
         let check_ins: Vec<_> = (0..).zip(ranks.split(' ')).map(check_in).collect();
-        map_hosts(&check_ins, &JsonStore::new(Arc::new(MemoryStore::new()), None))
+        crate::block_on(map_hosts(&check_ins, &JsonStore::new(Arc::new(MemoryStore::new()))))
     }
 
     #[test]

@@ -1,31 +1,55 @@
-//! Connects to the job's store, and keeps it up while this rank needs it.
+//! Connects to the job's stores, and keeps those of this rank up while any rank needs them.
 
-use std::{process, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    io::ErrorKind,
+    process,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use launch::Launch;
+use mesh::{Plan, Rank};
+use parking_lot::Mutex;
 use twox_hash::XxHash64;
 use util::text::quoted;
 
 use crate::{
-    BuildError, CommError, CommErrorKind, FolderStore, JsonStore, Result, StoreLocation,
-    tcp::{Connection, Endpoint, Host, Server, TcpStore, Token},
+    BuildError, CommError, CommErrorKind, FolderStore, JsonStore, Result, StoreLocation, block_on,
+    candidates,
+    receipts::Receipts,
+    store::StoreHost,
+    tcp::{Connection, Endpoint, Host, Server, ServerKind, StandbyAddress, TcpStore, Token},
 };
 
 /// Connects this rank, within a deadline, to a store whose address goes through MPI.
 pub type MpiBootstrap = fn(&Launch, &Host, Duration) -> Result<Connection>;
 
-/// Ends this rank's use of the store when dropped, though background threads may still hold it.
+/// Ends this rank's use of the stores when dropped, though background threads may still hold them.
 pub struct StoreGuard {
     held: Held,
+    own: Host,
+    world: u32,
+    receipts: Arc<Receipts>,
     process: u32,
 }
 
 enum Held {
-    /// With the server, on the rank that hosts it.
-    Tcp(Arc<TcpStore>, Option<Server>),
+    Tcp(Box<OnTcp>),
     Folder(FolderStore),
     /// The user's own store is left to the user.
     Nothing,
+}
+
+struct OnTcp {
+    store: Arc<TcpStore>,
+    /// On the rank that hosts it.
+    server: Option<Server>,
+    is_on_loopback: bool,
+    /// This rank's standby store. It serves every mesh that the job opens.
+    standby: Mutex<Option<(Server, StandbyAddress)>>,
+    standby_clients: Mutex<HashMap<StandbyAddress, Arc<TcpStore>>>,
 }
 
 impl StoreGuard {
@@ -41,67 +65,118 @@ impl StoreGuard {
         let token: Token = XxHash64::oneshot(0, job.as_bytes());
         let own = Host { rank: launch.rank(), name: host_name.to_owned() };
         let find = |address, ports, token| {
-            Endpoint { address, ports, token }.find(&own, launch.world(), deadline)
+            let endpoint = Endpoint { address, ports, token };
+            let connection = endpoint.find(&own, launch.world(), deadline)?;
+            Result::Ok(on_tcp(connection, endpoint.is_loopback()))
         };
         let (held, store) = match location {
-            StoreLocation::Hosted { address, ports } => on_tcp(find(address, ports, Some(token))?),
-            StoreLocation::Torchrun { address, port } => on_tcp(find(address, vec![port], None)?),
+            StoreLocation::Hosted { address, ports } => find(address, ports, Some(token))?,
+            StoreLocation::Torchrun { address, port } => find(address, vec![port], None)?,
             StoreLocation::Mpi => {
                 let bootstrap = mpi.ok_or_else(|| {
                     CommError::invalid("this build cannot meet through MPI")
                         .with_fix("build it with the feature `mpi`, or name another store")
                 })?;
-                on_tcp(bootstrap(launch, &own, deadline)?)
+                on_tcp(bootstrap(launch, &own, deadline)?, launch.contact().one_node)
             }
             StoreLocation::Folder(folder) => {
                 let store = FolderStore::new(folder).map_err(|error| {
                     CommError::new(CommErrorKind::Store, error.to_string())
                         .with_fix("name a folder that every rank can write")
                 })?;
-                (Held::Folder(store.clone()), JsonStore::new(Arc::new(store), None))
+                (Held::Folder(store.clone()), JsonStore::new(Arc::new(store)))
             }
-            StoreLocation::Given(store) => (Held::Nothing, JsonStore::new(store, None)),
+            StoreLocation::Given(store) => (Held::Nothing, JsonStore::new(store)),
         };
-        Ok((Self { held, process: process::id() }, store.scoped(&format!("{token:016x}"))))
+        let (world, process) = (launch.world(), process::id());
+        let guard = Self { held, own, world, receipts: Arc::default(), process };
+        Ok((guard, store.scoped(&format!("{token:016x}"))))
+    }
+
+    pub(super) fn receipts(&self) -> Arc<Receipts> {
+        Arc::clone(&self.receipts)
     }
 
     /// Adds to a timeout where this rank waited, which shows a typing error in one rank's address.
     pub(super) fn add_location(&self, error: CommError) -> CommError {
         let location = match &self.held {
             _ if error.kind() != CommErrorKind::Timeout => return error,
-            Held::Tcp(store, _) => store.address.to_string(),
+            Held::Tcp(tcp) => tcp.store.address.to_string(),
             Held::Folder(store) => quoted(&store.folder().to_string_lossy()),
             Held::Nothing => return error,
         };
         error.with_facts(format!("this rank waited at {location}"))
     }
 
-    /// Refuses new connections: once all ranks have come, whoever else connects is of another job.
-    pub(super) fn seal(&self) {
-        if let Held::Tcp(_, Some(server)) = &self.held {
-            server.seal();
+    /// Every rank does this before its join returns. So whatever it starts next, PyTorch or another
+    /// job, finds the port free, and never this job's store.
+    pub(super) fn release_port(&self, patience: Duration) {
+        let Held::Tcp(tcp) = &self.held else { return };
+        let start = Instant::now();
+        while tcp.store.release_port().is_err_and(|error| error.kind() == ErrorKind::TimedOut)
+            && start.elapsed() < patience
+        {
+            thread::sleep(Duration::from_millis(10));
         }
+    }
+
+    /// Starts this rank's standby store, if a regrouping of `plan` may need it.
+    pub fn standby_for(&self, plan: &Plan) -> Result<Option<StandbyAddress>> {
+        let Held::Tcp(tcp) = &self.held else { return Ok(None) };
+        if !candidates(plan).contains(&self.own.rank) {
+            return Ok(None);
+        }
+        let mut standby = tcp.standby.lock();
+        if standby.is_none() {
+            let started =
+                StandbyAddress::start(&tcp.store, tcp.is_on_loopback, &self.own, self.world);
+            *standby = Some(started.map_err(|error| {
+                CommError::unavailable(format!("cannot open a standby store: {error}"))
+                    .with_fix("raise the limit on open files, or name a folder in MESHPLAN_STORE")
+            })?);
+        }
+        Ok(standby.as_ref().map(|(_, address)| address.clone()))
+    }
+
+    /// The standby store of each rank. None is connected to before it is used.
+    pub fn standbys(&self, addresses: Vec<(u32, StandbyAddress)>) -> Vec<JsonStore> {
+        let Held::Tcp(tcp) = &self.held else { return Vec::new() };
+        let mut clients = tcp.standby_clients.lock();
+        let store = |(rank, address): (u32, StandbyAddress)| {
+            let client = clients.entry(address).or_insert_with_key(|address| {
+                Arc::new(address.client(&tcp.store, self.own.rank, self.world))
+            });
+            JsonStore::hosted(Arc::clone(client) as _, StoreHost::Rank(Rank(rank)))
+        };
+        addresses.into_iter().map(store).collect()
     }
 }
 
-fn on_tcp(Connection { store, server }: Connection) -> (Held, JsonStore) {
-    let hosting_rank = store.host.as_ref().map(|host| host.rank);
+fn on_tcp(Connection { store, server }: Connection, is_on_loopback: bool) -> (Held, JsonStore) {
+    let host = match &store.server {
+        ServerKind::Ours(host) => StoreHost::Rank(host.rank),
+        ServerKind::Torchrun => StoreHost::Torchrun,
+        ServerKind::PyTorch => StoreHost::PyTorch,
+    };
     let store = Arc::new(store);
-    (Held::Tcp(Arc::clone(&store), server), JsonStore::new(store, hosting_rank))
+    let keys = JsonStore::hosted(Arc::clone(&store) as _, host);
+    let (standby, standby_clients) = Default::default();
+    (Held::Tcp(Box::new(OnTcp { store, server, is_on_loopback, standby, standby_clients })), keys)
 }
 
 impl Drop for StoreGuard {
     fn drop(&mut self) {
         if self.process != process::id() {
-            // In a forked child, the connection and the server's thread are the parent's.
+            // In a forked child, the connections and the servers' threads are the parent's.
             return std::mem::forget(std::mem::replace(&mut self.held, Held::Nothing));
         }
-        match &self.held {
-            Held::Tcp(store, server) => {
-                store.disconnect();
-                if let Some(server) = server {
-                    server.close();
-                }
+        match &mut self.held {
+            Held::Tcp(tcp) => {
+                block_on(self.receipts.wait());
+                tcp.store.disconnect();
+                tcp.standby_clients.get_mut().values().for_each(|client| client.disconnect());
+                let standby = tcp.standby.get_mut().iter().map(|(server, _)| server);
+                tcp.server.iter().chain(standby).for_each(Server::close);
             }
             Held::Folder(store) => store.release(),
             Held::Nothing => {}

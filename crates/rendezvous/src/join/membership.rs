@@ -17,6 +17,8 @@ use super::{
 use crate::{
     BuildError, CommError, CommErrorKind, Participant, Phase, Result,
     agree::{self, Field, Proposal},
+    block_on,
+    participant::HostNames,
 };
 
 /// This rank's membership of a job. `Joined` is its public face, and documents its calls.
@@ -32,7 +34,7 @@ pub struct Membership {
 impl Membership {
     pub(super) fn new(
         launch: Launch,
-        participant: Participant,
+        mut participant: Participant,
         guard: StoreGuard,
         host_map: HostMap,
         deadline: Duration,
@@ -45,14 +47,9 @@ impl Membership {
         if let Some(domains) = &host_map.domains {
             cluster = cluster.domain_of_node(domains.ids().take(max_entries));
         }
-        Ok(Self {
-            cluster: cluster.build()?,
-            launch,
-            participant,
-            guard: Arc::new(guard),
-            host_map,
-            deadline,
-        })
+        let cluster = cluster.build()?;
+        participant.hosts = HostNames::Stored(cluster.clone(), participant.keys());
+        Ok(Self { cluster, launch, participant, guard: Arc::new(guard), host_map, deadline })
     }
 
     /// This rank at the job's store.
@@ -115,8 +112,8 @@ impl Membership {
 
     /// The name of each node, read from the store.
     pub fn hosts(&self) -> Result<Vec<String>> {
-        let store = self.participant.store.retry_for(self.deadline);
-        store.get(HOSTS, Duration::ZERO)?.ok_or_else(|| {
+        let keys = self.participant.keys().retry_for(self.deadline);
+        block_on(keys.peek(HOSTS))?.ok_or_else(|| {
             CommError::new(CommErrorKind::Store, "the store has lost the job's host names")
                 .with_fix("give each job a store of its own")
         })
@@ -151,17 +148,17 @@ impl Membership {
         let mut fields = agree::plan_fields(plan);
         fields.push((Field::Backend, "none".to_owned()));
         let proposal = Proposal { fields, ..Proposal::default() };
-        self.participant.compare(Phase::Agree, proposal, self.deadline)
+        block_on(self.participant.compare(Phase::Agree, proposal, self.deadline))
     }
 
     /// Waits until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.participant.compare(Phase::Barrier, Proposal::default(), self.deadline)
+        block_on(self.participant.compare(Phase::Barrier, Proposal::default(), self.deadline))
     }
 
     /// Gives the other ranks `problem` in place of a wait.
     pub fn withdraw(&self, problem: &CommError) {
-        self.participant.withdraw(problem, self.deadline);
+        block_on(self.participant.withdraw(problem, self.deadline));
     }
 
     /// Checks that `planned` puts the same ranks together on a node as the job does.

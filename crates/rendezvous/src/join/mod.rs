@@ -6,15 +6,19 @@ mod id_table;
 mod location;
 mod membership;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+pub(crate) use discovery::HOSTS;
 pub use discovery::Machine;
 pub use guard::{MpiBootstrap, StoreGuard};
 use launch::Launch;
 pub use location::StoreLocation;
 pub use membership::Membership;
 
-use crate::{BuildError, Participant, Phase, Result};
+use crate::{BuildError, Participant, Phase, Result, block_on, participant::HostNames};
 
 /// How long rank 0 waits, once all ranks have come, for one that was started twice. A second
 /// rank 0 needs up to 50 ms to notice the first.
@@ -36,16 +40,15 @@ pub fn join(
     };
     let (guard, store) = StoreGuard::connect(location, &launch, &machine.name, mpi, deadline)
         .map_err(|error| error.during_phase(Phase::Join))?;
-    let host = Some(machine.label().to_owned());
-    let mut participant = Participant { store, rank: launch.rank(), world: launch.world(), host };
+    let mut participant = Participant::new(store, launch.rank(), launch.world());
+    participant.host = Some(machine.label().to_owned());
+    participant.hosts = HostNames::Launched(Arc::new(launch.clone()));
+    participant.receipts = guard.receipts();
 
-    let mut exchange = participant.exchange(Phase::Join, deadline);
-    exchange.start = start;
+    let mut exchange = participant.exchange(Phase::Join, deadline).after(start.elapsed());
     exchange.wait_for_duplicates = WAIT_FOR_DUPLICATES;
-    let (_, host_map) = exchange
-        .run(machine, |_| Ok(()), |check_ins| discovery::map_hosts(check_ins, &participant.store))
-        .map_err(|error| guard.add_location(error))?;
-    guard.seal();
-    participant.store = participant.store.scoped(&host_map.prefix);
+    let met = block_on(exchange.run(machine, |_| Ok(()), discovery::map_hosts));
+    guard.release_port(if met.is_ok() { deadline } else { Duration::ZERO });
+    let host_map = met.map_err(|error| guard.add_location(error))?;
     Membership::new(launch, participant, guard, host_map, deadline)
 }

@@ -10,6 +10,7 @@ use std::{io, sync::Arc, time::Duration};
 pub use folder::FolderStore;
 pub use json::JsonStore;
 pub use memory::MemoryStore;
+use mesh::Rank;
 
 /// A key-value store that every rank of one job can reach. Ranks trust what they read in it.
 ///
@@ -18,7 +19,8 @@ pub use memory::MemoryStore;
 /// the deadlines rest on that: fail with [`TimedOut`](io::ErrorKind::TimedOut) after about a
 /// second, and the call is repeated while there is time.
 pub trait Store: Send + Sync + 'static {
-    /// Sets `key`. A reader sees the whole old value or the whole new one.
+    /// Sets `key`, and returns once others can read it. A reader sees the whole old value or the
+    /// whole new one.
     ///
     /// # Errors
     /// The store cannot be written.
@@ -68,7 +70,36 @@ macro_rules! forward_store {
 
 forward_store!(Box Arc);
 
-/// What pauses and timeouts are multiplied by in a large world, which bounds the load on the store.
-pub(crate) fn timeout_scale(world: u32) -> u32 {
-    world.div_ceil(1024).clamp(1, 16)
+/// Under this key our own store lists the ranks whose connection has stayed closed, ascending.
+pub(crate) const CLOSED_KEY: &str = "closed";
+
+/// What a store lives and dies with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StoreHost {
+    /// No node of the job: a folder, or the user's own store.
+    Outside,
+    /// torchrun's agent on one of the job's nodes.
+    Torchrun,
+    /// The process group of PyTorch in the job's own processes.
+    PyTorch,
+    /// This rank, which runs our own store.
+    Rank(Rank),
+}
+
+impl StoreHost {
+    /// The rank that is dead if the store is.
+    pub fn rank(self) -> Option<Rank> {
+        match self {
+            Self::Rank(rank) => Some(rank),
+            _ => None,
+        }
+    }
+
+    /// The rank whose exit ends the store, and that must therefore wait for the others to read.
+    pub fn last_to_leave(self) -> Option<Rank> {
+        match self {
+            Self::PyTorch => Some(Rank(0)),
+            other => other.rank(),
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rendezvous::no_thread;
@@ -49,6 +49,8 @@ struct WorkList {
     unfinished: VecDeque<Tag>,
     done: u64,
     stopped: bool,
+    /// Whether the worker has a batch.
+    is_running: bool,
 }
 
 /// Work runs in one order anyway, so a stream is just the latest work that it must follow.
@@ -96,14 +98,15 @@ impl HostEngine {
             let next = |work_list: &mut WorkList| {
                 let batch =
                     work_list.waiting.pop_front().zip(work_list.unfinished.front().copied());
+                work_list.is_running = batch.is_some() && !work_list.stopped;
                 Ok(if work_list.stopped { Some(None) } else { batch.map(Some) })
             };
             while let Ok(Some(((batch, deadline), tag))) = work_list.until(next) {
-                context.health.position.lock().running = Some(tag);
+                context.health.position().lock().running = Some(tag);
                 let outcome = runner.run(&batch, deadline);
                 drop(batch);
                 if outcome.is_ok() {
-                    let mut position = context.health.position.lock();
+                    let mut position = context.health.position().lock();
                     position.running = None;
                     position.end(tag);
                 }
@@ -197,5 +200,15 @@ impl Engine for HostEngine {
             work_list.stopped = true;
             work_list.waiting.clear();
         });
+    }
+
+    fn wait_until_stopped(&self, bound: Duration) -> bool {
+        let start = Instant::now();
+        let stopped = self.work_list.until(|work_list| {
+            let is_abandoned = self.context.is_worker_abandoned.load(Ordering::Acquire);
+            let has_stopped = !work_list.is_running || is_abandoned;
+            Ok((has_stopped || start.elapsed() >= bound).then_some(has_stopped))
+        });
+        stopped == Ok(true)
     }
 }

@@ -2,7 +2,7 @@
 //! goes through that store, which keeps working when a rank dies and MPI does not.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::Ipv4Addr,
     sync::mpsc,
     time::{Duration, Instant},
 };
@@ -12,7 +12,7 @@ use mesh::Rank;
 use mpi::traits::{Communicator, Root};
 use rendezvous::{
     spawn,
-    tcp::{Connection, Endpoint, Host, Server, Token, any_address, listen},
+    tcp::{Connection, Endpoint, Host, Server, Token, any_address},
 };
 
 use super::runtime::{self, MpiGuard};
@@ -73,10 +73,9 @@ fn host(own: &Host, world: u32, one_node: bool) -> Result<(StoreAddress, Server)
         } else {
             (any_address(), &*own.name)
         };
-        let listener = listen(SocketAddr::new(ip, 0))?;
         let token = getrandom::u64().map_err(std::io::Error::other)?;
-        let store_address = (name.to_owned(), listener.local_addr()?.port(), token);
-        Ok::<_, std::io::Error>((store_address, Server::start(listener, token, own, world)?))
+        let server = Server::start(ip, None, token, own, world)?;
+        Ok::<_, std::io::Error>(((name.to_owned(), server.port(), token), server))
     };
     started().map_err(|error| {
         let cause = format!("rank 0 cannot open a store: {error}");

@@ -46,6 +46,8 @@ impl BackendImpl for Mpi {
     const NAME: &'static str = "mpi";
     const PROOF_BYTES: usize = 256 << 10;
 
+    fn prepare_again((): &()) {}
+
     fn prepare(self) -> Result<((), Identity)> {
         let version = mpi::environment::library_version().unwrap_or_default();
         let version = version.split([',', '\n', '\0']).next().unwrap_or_default();

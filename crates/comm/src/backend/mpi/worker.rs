@@ -1,7 +1,7 @@
 //! One rank's MPI communicators, and the thread that uses them.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -39,13 +39,15 @@ pub(super) struct Waiter<'a> {
 impl Worker {
     pub fn open(context: Arc<Context>) -> Result<Self> {
         let (plan, rank) = (&context.plan, context.rank);
-        let guard = MpiGuard::take(rank, plan.cluster().world())?;
+        // MPI's world stays as it was launched, whichever ranks have been dropped since.
+        let in_mpi = |rank| context.health.generation().process_rank(rank);
+        let guard = MpiGuard::take(in_mpi(rank), plan.cluster().world())?;
         let world = guard.world();
         // Keeps apart meshes that open at once. Every MPI allows tags up to 32,767.
         let tag = i32::from_str_radix(&context.session[..3], 16).unwrap_or_default();
         let communicators = plan.communicators().iter().map(|planned| {
             let group = planned.axis().group(rank).ok()?;
-            let members: Vec<_> = group.iter().map(|rank| rank.0.cast_signed()).collect();
+            let members: Vec<_> = group.iter().map(|rank| in_mpi(rank).0.cast_signed()).collect();
             world.split_by_subgroup_with_tag(&world.group().include(&members), tag)
         });
         Ok(Self { communicators: communicators.collect(), context, guard })
@@ -140,6 +142,7 @@ impl Waiter<'_> {
                 waited => thread::sleep((waited / 2000).min(Duration::from_millis(1))),
             }
         }
+        context.is_worker_abandoned.store(true, Ordering::Release);
         loop {
             thread::park();
         }

@@ -416,4 +416,8 @@ impl Engine for NcclEngine {
         self.watchdog.unpark();
         self.state.ended.wait(Some(ABORT_BOUND));
     }
+
+    fn wait_until_stopped(&self, bound: Duration) -> bool {
+        self.state.ended.wait_for_kernels(bound)
+    }
 }

@@ -163,6 +163,17 @@ impl BackendImpl for Nccl {
         Ok((prepared, identity))
     }
 
+    /// The foreign parent still has the ranks that are gone, so the next mesh does without it.
+    fn prepare_again(prepared: &Prepared) -> Prepared {
+        Prepared {
+            library: Arc::clone(&prepared.library),
+            device: Arc::clone(&prepared.device),
+            parent: None,
+            ranks_per_root: prepared.ranks_per_root,
+            settings: prepared.settings.clone(),
+        }
+    }
+
     fn roots(prepared: &Prepared, plan: &mesh::Plan) -> u32 {
         let roots = plan.cluster().world().div_ceil(prepared.ranks_per_root).min(MAX_ROOTS);
         if prepared.library.scalable_init().is_some() { roots } else { 1 }

@@ -32,12 +32,22 @@ const LOAN: u64 = 0;
 pub(super) struct Ended {
     requested: AtomicBool,
     done: Mutex<bool>,
+    /// Later still: the last aborted kernel has ended.
+    is_drained: Mutex<bool>,
+    drained: Condvar,
     changed: Condvar,
 }
 
 impl Ended {
     pub fn request(&self) {
         self.requested.store(true, Ordering::Release);
+    }
+
+    /// Returns whether they have ended.
+    pub fn wait_for_kernels(&self, bound: Duration) -> bool {
+        let mut is_drained = self.is_drained.lock();
+        self.drained.wait_while_for(&mut is_drained, |is_drained| !*is_drained, bound);
+        *is_drained
     }
 
     pub fn wait(&self, bound: Option<Duration>) {
@@ -91,7 +101,7 @@ fn look(state: &State, running: &mut Clock, locked: &mut Clock) -> Result<()> {
             *locked = Clock::default();
             state.inspect(&mut in_flight)?;
             let running_now = in_flight.oldest_running().map(|(_, entry)| entry.tag);
-            context.health.position.lock().copy_from(&in_flight.position, running_now);
+            context.health.position().lock().copy_from(&in_flight.position, running_now);
             in_flight.oldest_running().and_then(|(work, entry)| {
                 Some((entry.tag, running.overdue(work, entry.deadline.max(now))?))
             })
@@ -108,7 +118,7 @@ fn look(state: &State, running: &mut Clock, locked: &mut Clock) -> Result<()> {
         }
         None => {
             let latest_call = *state.latest_call.lock();
-            context.health.position.lock().running = latest_call.map(|(_, tag)| tag);
+            context.health.position().lock().running = latest_call.map(|(_, tag)| tag);
             latest_call.and_then(|(work, tag)| Some((tag, locked.overdue(work, now)?)))
         }
     };
@@ -128,6 +138,8 @@ fn end(state: &State) {
             .all_running()
             .all(|entry| entry.event.has_passed().unwrap_or(true)))
     });
+    *state.ended.is_drained.lock() = true;
+    state.ended.drained.notify_all();
     // Owned communicators and handles to work may keep the state for much longer.
     let memory = state.in_flight.lock().take_own_memory();
     memory.into_iter().filter_map(Arc::into_inner).for_each(|memory| state.releaser.free(memory));

@@ -42,6 +42,8 @@ impl BackendImpl for Threads {
     const NAME: &'static str = "threads";
     const PROOF_BYTES: usize = 256 << 10;
 
+    fn prepare_again((): &()) {}
+
     fn prepare(self) -> Result<((), Identity)> {
         let process = (Field::Process, std::process::id().to_string());
         Ok(((), Identity { fields: vec![process], device: None }))
@@ -80,7 +82,10 @@ impl Threads {
                 keep_if_first(error);
                 mesh.abort(&reason);
             });
-            mesh.close().map_err(|error| keep_if_first(error.into())).and(result).ok()
+            // A mesh that has regrouped has failed, and its rank has dealt with that.
+            let has_regrouped = mesh.reopening.lock().is_none();
+            let closed = if has_regrouped { Ok(()) } else { mesh.close() };
+            closed.map_err(|error| keep_if_first(error.into())).and(result).ok()
         };
         // No rank starts before all have their threads, or it would wait for one that never comes.
         let all_started = &std::sync::OnceLock::<bool>::new();

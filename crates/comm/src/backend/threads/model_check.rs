@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use mesh::{Cluster, GroupRank, Rank, Request};
-use rendezvous::JsonStore;
+use rendezvous::{Generation, JsonStore, Participant};
 use shuttle::{
     Config, Runner,
     scheduler::{PctScheduler, RandomScheduler},
@@ -26,7 +26,15 @@ fn explore(work: fn(&OpenMesh<Threads>) -> Result<()>) {
         let shared = SharedState::new(WORLD);
         let start = |rank| {
             let routes = route::routes(&plan, rank).unwrap();
-            let store = JsonStore::new(Arc::new(MemoryStore::new()), None);
+            let store = JsonStore::new(Arc::new(MemoryStore::new()));
+            let participant = Participant::new(store, rank, WORLD);
+            let generation = Generation::first(
+                &participant,
+                String::new(),
+                plan.clone(),
+                Vec::new(),
+                Duration::MAX,
+            );
             let context = Arc::new(Context {
                 routes: Arc::clone(&routes),
                 plan: plan.clone(),
@@ -35,7 +43,8 @@ fn explore(work: fn(&OpenMesh<Threads>) -> Result<()>) {
                 overlap: false,
                 configs: Vec::new(),
                 open_deadline: Duration::MAX,
-                health: Health::new(store, rank, routes),
+                health: Health::new(generation, routes),
+                is_worker_abandoned: false.into(),
             });
             let engine = worker::start(Arc::clone(&shared), Arc::clone(&context)).unwrap();
             let mesh = OpenMesh::new(engine, context, Duration::MAX);

@@ -8,11 +8,13 @@ use std::{
 use mesh::Rank;
 
 use crate::{
+    CommError,
     backend::host::{
-        sync::{Monitor, Mutex, held},
+        sync::{Monitor, Mutex, RwLock, held},
         task::Task,
     },
     context::Context,
+    error::Result,
 };
 
 /// A position in the plan's list of communicators, and a colour.
@@ -22,6 +24,8 @@ pub(super) struct SharedState {
     groups: Mutex<HashMap<GroupId, Arc<Monitor<GroupState>>>>,
     /// By rank.
     states: Vec<Mutex<RankState>>,
+    /// Why a rank has taken its buffers back, in the middle of a call.
+    failure: RwLock<Option<CommError>>,
 }
 
 /// What a rank is doing, to tell those who wait for it in vain.
@@ -51,6 +55,7 @@ impl SharedState {
     pub fn new(world: u32) -> Arc<Self> {
         Arc::new(Self {
             groups: Mutex::default(),
+            failure: RwLock::default(),
             states: (0..world).map(|_| Mutex::default()).collect(),
         })
     }
@@ -69,6 +74,17 @@ impl SharedState {
 
     pub fn group(&self, communicator: usize, colour: u32) -> Arc<Monitor<GroupState>> {
         Arc::clone(held(self.groups.lock()).entry((communicator, colour)).or_default())
+    }
+
+    /// Runs `movement`, which writes into other ranks' buffers, unless one has taken its own back.
+    pub fn unless_failed(&self, movement: impl FnOnce()) -> Result<()> {
+        let failure = held(self.failure.read());
+        failure.clone().map_or(Ok(()), Err).map(|()| movement())
+    }
+
+    /// When it returns, no other rank is writing into this one's buffers, or will.
+    pub fn fail(&self, error: &CommError) {
+        held(self.failure.write()).get_or_insert_with(|| error.clone());
     }
 
     pub fn state(&self, rank: Rank) -> RankState {

@@ -94,7 +94,9 @@ impl Runner for Worker {
                 (Kind::Receive(peer), Some(group_call)) => group_call.receive(peer),
                 (_, Some(group_call)) => group_call.collective(),
             };
-            outcome.map_err(|error| self.context.fail(task.tag, error))?;
+            outcome
+                .map_err(|error| self.context.fail(task.tag, error))
+                .inspect_err(|error| self.shared.fail(error))?;
             self.shared.set_state(self.context.rank, RankState::Busy);
         }
         Ok(())
@@ -119,7 +121,7 @@ impl GroupCall<'_> {
         if self.task.tag.kind == Kind::Barrier {
             return Ok(());
         }
-        movement::run_share(own, &tasks);
+        self.worker.shared.unless_failed(|| movement::run_share(own, &tasks))?;
         // No member may reuse its buffers while another still reads or writes them.
         self.exchange().map(drop)
     }

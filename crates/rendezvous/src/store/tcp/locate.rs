@@ -1,32 +1,34 @@
 //! Finds the job's store, and hosts it if this rank is the first on the machine that should.
 
 use std::{
-    collections::BTreeSet,
     io::{self, ErrorKind},
-    net::{
-        IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket,
-    },
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
     sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
 
 use mesh::Rank;
-use parking_lot::Mutex;
-use socket2::{Domain, Socket, Type};
 use util::text;
 
-use super::{Host, Server, TcpStore, Token};
-use crate::{BuildError, CommError, CommErrorKind, Result, spawn, store::timeout_scale};
+use super::{
+    Host, Server, ServerKind, TcpStore, Token,
+    channel::Channel,
+    wire::{Hello, Welcome},
+};
+use crate::{
+    BuildError, CommError, CommErrorKind, DEFAULT_HEARTBEAT_LIMIT, RELEASE, Result,
+    exchange::other_release, spawn, timing::timeout_scale,
+};
 
 /// How long one connection, lookup or reply may take.
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// How long every port may be another's before that is an error. A job that has just ended may
-/// still hold one.
+/// How long every port may be another's before that is an error. A job that is just meeting may
+/// hold one.
 const PORT_IN_USE_GRACE: Duration = Duration::from_secs(2);
-
-/// Each address and its ports where a rank of this process has found a store.
-static USED_BEFORE: Mutex<BTreeSet<(String, Vec<u16>, Rank)>> = Mutex::new(BTreeSet::new());
+/// How long rank 0 waits for a store at an address that is not its own, before it tries whether
+/// that address is forwarded to it.
+const FORWARDING_GRACE: Duration = Duration::from_secs(2);
 
 /// Where a store is, or is to be.
 #[derive(Debug)]
@@ -51,80 +53,51 @@ enum NoStore {
     Unreachable(io::Error),
     /// Another program, or another job's store, is there.
     PortInUse,
+    /// Another rank of this machine is just choosing the port.
+    BeingOpened,
+    /// This job's store is there, but this rank cannot use it.
+    Refused(CommError),
+}
+
+type Found<T> = std::result::Result<T, NoStore>;
+
+/// One rank's search for the store.
+struct Search<'a> {
+    endpoint: &'a Endpoint,
+    own: &'a Host,
+    world: u32,
+    hello: Hello,
+    start: Instant,
+    deadline: Duration,
+    /// A store that rank 0 has opened in case the address is forwarded to it.
+    provisional: Option<Server>,
 }
 
 impl Endpoint {
     /// Connects within `deadline`. If this rank has to start the store, it does so as `own`.
     pub fn find(&self, own: &Host, world: u32, deadline: Duration) -> Result<Connection> {
+        let client = getrandom::u64()
+            .map_err(|error| CommError::unavailable(format!("no random numbers: {error}")))?;
+        let hello = Hello { token: self.token.unwrap_or_default(), rank: own.rank.0, client };
         let start = Instant::now();
-        let endpoint = (self.address.clone(), self.ports.clone(), own.rank);
-        // On a second join, the job's own earlier store holds the port until its host leaves it.
-        let is_second_join = USED_BEFORE.lock().contains(&endpoint);
-        let grace = if is_second_join { deadline } else { PORT_IN_USE_GRACE.min(deadline) };
-        loop {
-            let no_store = match resolve(&self.address)
-                .map_err(NoStore::Unreachable)
-                .and_then(|ips| self.try_at(&ips, own, world))
+        let mut search =
+            Search { endpoint: self, own, world, hello, start, deadline, provisional: None };
+        let mut found = search.run();
+        match (&mut found, search.provisional) {
+            (Ok(Connection { store, server: slot @ None }), Some(server))
+                if store.is_served_by(&server) =>
             {
-                Ok(found) => {
-                    USED_BEFORE.lock().insert(endpoint);
-                    return Ok(found);
-                }
-                Err(no_store) => no_store,
-            };
-            match no_store {
-                NoStore::PortInUse if start.elapsed() >= grace => {
-                    return Err(self.port_in_use());
-                }
-                NoStore::Unreachable(error) if start.elapsed() >= deadline => {
-                    return Err(self.unreachable(&error, deadline));
-                }
-                _ => thread::sleep((start.elapsed() / 4).clamp(TIMEOUT / 200, TIMEOUT / 5)),
+                *slot = Some(server);
             }
+            (_, Some(server)) => server.close(),
+            (_, None) => {}
         }
+        found
     }
 
-    /// Every port is tried for a running store before any is bound, so that ranks end at one store
-    /// even if a better port has come free since.
-    fn try_at(
-        &self,
-        ips: &[IpAddr],
-        own: &Host,
-        world: u32,
-    ) -> std::result::Result<Connection, NoStore> {
-        let mut free_ports = Vec::new();
-        let mut no_store = NoStore::PortInUse;
-        for &port in &self.ports {
-            match self.connect(ips, port, world) {
-                Ok(store) => return Ok(Connection { store, server: None }),
-                Err(NoStore::PortInUse) => {}
-                // The host is out of reach, whatever the port.
-                Err(NoStore::Unreachable(error)) if error.kind() == ErrorKind::TimedOut => {
-                    return Err(NoStore::Unreachable(error));
-                }
-                Err(unreachable) => {
-                    no_store = unreachable;
-                    free_ports.push(port);
-                }
-            }
-        }
-        let local = ips.iter().copied().find(|&ip| UdpSocket::bind((ip, 0)).is_ok());
-        let (Some(token), Some(local)) = (self.token, local) else { return Err(no_store) };
-        for port in free_ports {
-            let server = match listen(SocketAddr::new(self.bound_to(local), port)) {
-                Ok(listener) => {
-                    Some(Server::start(listener, token, own, world).map_err(NoStore::Unreachable)?)
-                }
-                // Most likely a neighbour was quicker.
-                Err(error) if error.kind() == ErrorKind::AddrInUse => None,
-                Err(error) => return Err(NoStore::Unreachable(error)),
-            };
-            match (self.connect(ips, port, world), server) {
-                (Ok(store), server) => return Ok(Connection { store, server }),
-                (Err(_), server) => server.inspect(Server::close),
-            };
-        }
-        Err(NoStore::PortInUse)
+    /// Whether the address is one at which only this machine's processes meet.
+    pub(crate) fn is_loopback(&self) -> bool {
+        self.address == "localhost" || self.address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
     /// A host name can mean another address to other nodes (Debian gives its own as 127.0.1.1), so
@@ -136,27 +109,6 @@ impl Endpoint {
         any_address()
     }
 
-    fn connect(
-        &self,
-        ips: &[IpAddr],
-        port: u16,
-        world: u32,
-    ) -> std::result::Result<TcpStore, NoStore> {
-        let mut failure = io::Error::other("the name has no address");
-        for &ip in ips {
-            match TcpStream::connect_timeout(&SocketAddr::new(ip, port), TIMEOUT) {
-                // With nobody listening, the kernel can connect a socket to itself.
-                Ok(socket) if socket.local_addr().ok() == socket.peer_addr().ok() => {}
-                Ok(socket) => {
-                    return TcpStore::over(socket, self.token, TIMEOUT * timeout_scale(world))
-                        .map_err(|_| NoStore::PortInUse);
-                }
-                Err(error) => failure = error,
-            }
-        }
-        Err(NoStore::Unreachable(failure))
-    }
-
     fn description(&self) -> String {
         let ports: Vec<_> = self.ports.iter().map(u16::to_string).collect();
         format!("port {} of {}", ports.join(" or "), text::shown(&self.address))
@@ -164,10 +116,10 @@ impl Endpoint {
 
     fn port_in_use(&self) -> CommError {
         let cause = format!(
-            "{} belongs to another job or program, or to a store of this job that hangs or already has all its ranks",
+            "{} belongs to another job or program, or to a store of this job that hangs",
             self.description()
         );
-        let fix = "start each rank once, and give each job a port of its own";
+        let fix = "give each job a port of its own";
         CommError::new(CommErrorKind::Store, cause).with_fix(fix)
     }
 
@@ -184,6 +136,169 @@ impl Endpoint {
 
         CommError::new(CommErrorKind::Store, cause).with_fix(fix)
     }
+}
+
+impl Search<'_> {
+    fn run(&mut self) -> Result<Connection> {
+        let (endpoint, deadline) = (self.endpoint, self.deadline);
+        let mut in_use_since = None;
+        loop {
+            let ips = resolve(&endpoint.address).map_err(NoStore::Unreachable);
+            let no_store = match ips.and_then(|ips| self.try_at(&ips)) {
+                Ok(found) => return Ok(found),
+                Err(no_store) => no_store,
+            };
+            let waited = self.start.elapsed();
+            let is_in_use = matches!(no_store, NoStore::PortInUse);
+            in_use_since = in_use_since.or(Some(waited)).filter(|_| is_in_use);
+            let stays_in_use =
+                in_use_since.is_some_and(|since| waited - since >= PORT_IN_USE_GRACE);
+            match no_store {
+                NoStore::Refused(error) => return Err(error),
+                NoStore::Unreachable(error) if waited >= deadline => {
+                    return Err(endpoint.unreachable(&error, deadline));
+                }
+                _ if stays_in_use || waited >= deadline => return Err(endpoint.port_in_use()),
+                _ => thread::sleep((waited / 4).clamp(TIMEOUT / 200, TIMEOUT / 5)),
+            }
+        }
+    }
+
+    fn try_at(&mut self, ips: &[IpAddr]) -> Found<Connection> {
+        let mut no_store = match self.scan(ips) {
+            Ok(store) => return Ok(Connection { store, server: None }),
+            Err(no_store) => no_store,
+        };
+        let (NoStore::Unreachable(_), Some(token)) = (&no_store, self.endpoint.token) else {
+            return Err(no_store);
+        };
+        let Some(local) = ips.iter().copied().find(|&ip| UdpSocket::bind((ip, 0)).is_ok()) else {
+            self.host_provisionally(token);
+            return Err(no_store);
+        };
+        // A port can come free at any time, so two ranks that chose at once could choose differently.
+        let _lock = lock_choice_of_port(token, &self.endpoint.ports)?;
+        match self.scan(ips) {
+            Ok(store) => return Ok(Connection { store, server: None }),
+            Err(refused @ NoStore::Refused(_)) => return Err(refused),
+            Err(_) => no_store = NoStore::PortInUse,
+        }
+        for &port in &self.endpoint.ports {
+            let ip = self.endpoint.bound_to(local);
+            let server = match Server::start(ip, Some(port), token, self.own, self.world) {
+                Ok(server) => server,
+                Err(error) if error.kind() == ErrorKind::AddrInUse => continue,
+                Err(error) => return Err(NoStore::Unreachable(error)),
+            };
+            return match self.connect(ips, port) {
+                Ok(store) => Ok(Connection { store, server: Some(server) }),
+                Err(no_store) => {
+                    server.close();
+                    Err(no_store)
+                }
+            };
+        }
+        Err(no_store)
+    }
+
+    /// No rank can bind a Kubernetes ClusterIP or the outer address of a NAT. PyTorch's rank 0
+    /// listens whatever the address, so such an address leads to rank 0.
+    fn host_provisionally(&mut self, token: Token) {
+        let is_due = self.own.rank == Rank(0) && self.start.elapsed() >= FORWARDING_GRACE;
+        if is_due && self.provisional.is_none() {
+            let port = self.endpoint.ports.first().copied();
+            self.provisional = Server::start(any_address(), port, token, self.own, self.world).ok();
+        }
+    }
+
+    /// Looks for a running store at every port, since a better one may have come free since it opened.
+    fn scan(&self, ips: &[IpAddr]) -> Found<TcpStore> {
+        let mut no_store = NoStore::PortInUse;
+        for &port in &self.endpoint.ports {
+            match self.connect(ips, port) {
+                Err(NoStore::PortInUse) => {}
+                // After a timeout the host is out of reach, whatever the port.
+                Err(NoStore::Unreachable(error)) if error.kind() != ErrorKind::TimedOut => {
+                    no_store = NoStore::Unreachable(error);
+                }
+                other => return other,
+            }
+        }
+        Err(no_store)
+    }
+
+    fn connect(&self, ips: &[IpAddr], port: u16) -> Found<TcpStore> {
+        let mut failure = io::Error::other("the name has no address");
+        for address in ips.iter().map(|&ip| SocketAddr::new(ip, port)) {
+            match Channel::connect(address, self.reply_timeout()) {
+                Ok(channel) => return self.greet(channel, address),
+                Err(error) => failure = error,
+            }
+        }
+        Err(NoStore::Unreachable(failure))
+    }
+
+    fn greet(&self, mut channel: Channel, address: SocketAddr) -> Found<TcpStore> {
+        // A store that is only slow must not be taken for another program, or the job gets two.
+        let left = self.deadline.saturating_sub(self.start.elapsed());
+        channel.greet(&self.hello);
+        let answer = match channel.welcome(left.clamp(TIMEOUT, DEFAULT_HEARTBEAT_LIMIT)) {
+            Ok(answer) => answer,
+            Err(error) if error.kind() == ErrorKind::TimedOut => return Err(NoStore::PortInUse),
+            Err(_) => return Err(self.ask_for_first_release(address)),
+        };
+        if answer == self.hello.text() {
+            return match self.endpoint {
+                Endpoint { token: None, .. } => Ok(ServerKind::Torchrun),
+                // It may be another job's, so it is used only where there is no other port.
+                Endpoint { ports, .. } if ports.len() == 1 => Ok(ServerKind::PyTorch),
+                _ => Err(NoStore::PortInUse),
+            }
+            .map(|server| TcpStore::of_pytorch(channel, address, server));
+        }
+        let welcome: Welcome = serde_json::from_slice(&answer).map_err(|_| NoStore::PortInUse)?;
+        if welcome.release != RELEASE {
+            let (rank, release) = (Rank(welcome.rank), Some(&*welcome.release));
+            return Err(NoStore::Refused(other_release(rank, Some(&welcome.name), release)));
+        }
+        let (hello, timeout) = (self.hello.clone(), self.reply_timeout());
+        Ok(TcpStore::of_rank(Some(channel), address, hello, welcome, timeout))
+    }
+
+    /// The first release's store hangs up on our hello, as any other program might.
+    fn ask_for_first_release(&self, address: SocketAddr) -> NoStore {
+        let channel = Channel::connect(address, self.reply_timeout());
+        let Ok(mut channel) = channel else { return NoStore::PortInUse };
+        match channel.greet_first_release(self.hello.token) {
+            Ok(host) if channel.answers_as_first_release() => {
+                NoStore::Refused(other_release(host.rank, Some(&host.name), None))
+            }
+            _ => NoStore::PortInUse,
+        }
+    }
+
+    fn reply_timeout(&self) -> Duration {
+        TIMEOUT * timeout_scale(self.world)
+    }
+}
+
+/// A lock for all processes of this network namespace, which a killed one gives up too.
+#[cfg(target_os = "linux")]
+fn lock_choice_of_port(token: Token, ports: &[u16]) -> Found<Option<impl Sized + use<>>> {
+    use std::os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    };
+    let name = SocketAddr::from_abstract_name(format!("meshplan {token:016x} {ports:?}"));
+    match name.and_then(|name| UnixDatagram::bind_addr(&name)) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(NoStore::BeingOpened),
+        lock => Ok(lock.ok()),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn lock_choice_of_port(_: Token, _: &[u16]) -> Found<Option<()>> {
+    Ok(None)
 }
 
 /// A name server that does not answer must not outlast the deadline, so a thread asks it.
@@ -208,18 +323,4 @@ pub(crate) fn resolve(address: &str) -> io::Result<Vec<IpAddr>> {
 pub fn any_address() -> IpAddr {
     let both = IpAddr::from(Ipv6Addr::UNSPECIFIED);
     if UdpSocket::bind((both, 0)).is_ok() { both } else { Ipv4Addr::UNSPECIFIED.into() }
-}
-
-/// A listener with room for every rank to connect at once.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    if address.ip() == Ipv6Addr::UNSPECIFIED {
-        socket.set_only_v6(false)?;
-    }
-    // Windows would let this take over a live listener.
-    socket.set_reuse_address(cfg!(unix))?;
-    socket.bind(&address.into())?;
-    // All ranks connect at once. The kernel lowers this to its own limit.
-    socket.listen(i32::from(u16::MAX))?;
-    Ok(socket.into())
 }
