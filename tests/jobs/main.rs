@@ -6,6 +6,8 @@ mod faults;
 mod mpirun;
 mod namespaces;
 mod on_rig;
+mod races;
+mod regroup;
 mod slurm;
 mod torchrun;
 

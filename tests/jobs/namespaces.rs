@@ -6,10 +6,10 @@ use meshplan_tests::processes::{Process, command, run_all};
 
 use crate::{JOB_CHECK, assert_failed, codes, lines, meshplan, report};
 
-struct Hosts([Process; 2]);
+pub struct Hosts([Process; 2]);
 
 impl Hosts {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let hosts =
             Self([(); 2].map(|()| Process::start(command("unshare --net --uts sleep 600"))));
         let namespace = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/uts")).ok();
@@ -29,8 +29,17 @@ impl Hosts {
         hosts
     }
 
-    fn on(&self, host: usize, line: &str) -> String {
+    pub fn on(&self, host: usize, line: &str) -> String {
         format!("nsenter --target {} --net --uts env {line}", self.0[host].id())
+    }
+
+    /// Both ends stay up, so that each host still has its address, but neither can reach the other.
+    pub fn cut_cable(&self) {
+        for host in [0, 1] {
+            let other = format!("10.7.0.{}", 2 - host);
+            let nobody = "lladdr 02:00:00:00:00:99 dev cable nud permanent";
+            self.set_up(host, &format!("ip neighbour replace {other} {nobody}"));
+        }
     }
 
     fn set_up(&self, host: usize, line: &str) {
@@ -84,4 +93,22 @@ fn a_cut_cable_ends_the_job_on_both_sides() {
     let [r0, r1, r2, r3] = ranks.map(Process::wait);
     assert_failed(&[r0, r2], 2, 4.0, "on beta, which hosts it at 10.7.0.2:29500, does not answer");
     assert_failed(&[r1, r3], 2, 4.0, " of 4 did not arrive");
+}
+
+/// As a Kubernetes ClusterIP does, the address leads to rank 0's host, but no host has it.
+#[test]
+#[ignore = "needs namespaces"]
+fn rank_0_hosts_the_store_at_an_address_that_is_forwarded_to_it() {
+    let hosts = Hosts::new();
+    let (port, service) = (29500, "10.7.0.1");
+    // The first host runs no rank. It only passes connections on.
+    let relay = Process::start(command(
+        &hosts.on(0, &format!("{JOB_CHECK} forward {service}:{port} 10.7.0.2:{port}")),
+    ));
+    let place = format!("WORLD_SIZE=2 MASTER_ADDR={service} MASTER_PORT={port}");
+    let ended = run_all(
+        [0, 1].map(|rank| hosts.on(1, &format!("RANK={rank} {place} {JOB_CHECK} none 20"))),
+    );
+    assert!(ended.iter().all(|rank| rank.code == Some(0)), "{ended:#?}");
+    drop(relay);
 }

@@ -1,6 +1,9 @@
 //! Under the real torchrun.
 
-use meshplan_tests::processes::{Ended, free_port, run_all};
+use meshplan_tests::{
+    processes::{Ended, free_port, run_all},
+    survivors::RunningJob,
+};
 
 use crate::{JOB_CHECK, axis, codes, lines, meshplan, report, rig};
 
@@ -127,4 +130,72 @@ fn nodes_of_one_nvlink_fabric_shard_together() {
         [0, 1, 2, 3]
             .map(|rank| format!("rank {rank} ok: shards with 0, 1, 2, 3 in domain Some(0)"))
     );
+}
+
+/// Each rank is Python with a process group on `MASTER_PORT`, and joins a job before or
+/// after it has made that.
+#[test]
+#[ignore = "needs torchrun"]
+fn the_port_is_shared_with_pytorch_whichever_comes_first() {
+    let script = tempfile::NamedTempFile::new().unwrap();
+    let text = "import subprocess, sys, torch.distributed as dist
+order, *program = sys.argv[1:]
+if order == 'pytorch-first':
+    dist.init_process_group('gloo')
+    subprocess.run(program, check=True)
+else:
+    meshplan = subprocess.Popen(program, stdout=subprocess.PIPE, text=True)
+    assert 'joined' in meshplan.stdout.readline()
+    dist.init_process_group('gloo')
+    meshplan.kill()
+dist.barrier()
+";
+    std::fs::write(&script, text).unwrap();
+    for (order, steps) in [("pytorch-first", 3), ("meshplan-first", 1_000_000_000)] {
+        let place = format!("WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 MASTER_PORT={}", free_port());
+        let program = format!("{} {order} {JOB_CHECK} none 60", script.path().display());
+        let variables = format!("{place} STEPS={steps} SAY_JOINED=1 GLOO_SOCKET_IFNAME=lo");
+        let ended = run_all(
+            (0..3)
+                .map(|rank| format!("RANK={rank} {variables} {} {program}", python_of_torchrun())),
+        );
+        assert!(ended.iter().all(|rank| rank.code == Some(0)), "{order}: {ended:#?}");
+        assert!(ended.iter().all(|rank| !rank.stderr.contains("[c10d]")), "{order}: {ended:#?}");
+    }
+}
+
+fn python_of_torchrun() -> String {
+    let path = std::env::var_os("PATH").unwrap();
+    let folder = std::env::split_paths(&path).find(|folder| folder.join("torchrun").exists());
+    folder.unwrap().join("python3").display().to_string()
+}
+
+#[test]
+#[ignore = "needs torchrun"]
+fn virtual_local_ranks_give_the_usual_plan() {
+    let visible = |node| format!("NCCL_HOSTID={node} CUDA_VISIBLE_DEVICES=0,1");
+    let plan = format!("--virtual-local-rank {} plan --from-env --format json", meshplan());
+    let ended = agents(&[&visible("a"), &visible("b")], "static", &plan);
+    assert!(ended.iter().all(|agent| agent.code == Some(0)), "{ended:#?}");
+}
+
+/// torchrun stops its own ranks when one dies, but leaves the other agents' alone.
+#[test]
+#[ignore = "needs torchrun and the CPU rig"]
+fn the_other_agents_ranks_go_on_when_the_node_of_torchruns_store_dies() {
+    let port = free_port();
+    let agent = |variables: &str, node| {
+        format!(
+            "NCCL_HOSTID=node{node} torchrun --nnodes 3 --nproc-per-node 2 --node-rank {node} \
+             --master-addr 127.0.0.1 --master-port {port} --max-restarts 0 --no-python \
+             env {} {variables} {JOB_CHECK} nccl 600",
+            rig()
+        )
+    };
+    let limit = std::time::Duration::from_secs(4);
+    let job =
+        RunningJob::start(6, limit, |variables| (0..3).map(|it| agent(variables, it)).collect());
+    job.signal(&[0, 1], libc::SIGKILL);
+    job.wait_until_these_go_on(&[2, 3, 4, 5]);
+    job.finish(&[2, 3, 4, 5]);
 }

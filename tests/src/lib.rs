@@ -6,8 +6,10 @@ pub mod double;
 pub mod features;
 pub mod processes;
 pub mod raw;
+pub mod relay;
 pub mod serial;
 pub mod slurm;
+pub mod survivors;
 
 use meshplan::{Job, Plan};
 

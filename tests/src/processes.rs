@@ -58,6 +58,15 @@ impl Process {
         self.child.id()
     }
 
+    /// Its standard output and its standard error so far.
+    pub fn printed(&self) -> [String; 2] {
+        self.outputs.each_ref().map(|file| {
+            let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+            file.read_exact_at(&mut bytes, 0).unwrap();
+            String::from_utf8_lossy(&bytes).into_owned()
+        })
+    }
+
     pub fn wait(self) -> Ended {
         self.wait_or_until(|_| false)
     }
@@ -67,11 +76,7 @@ impl Process {
         let (start, mut whole_since) = (Instant::now(), None);
         loop {
             let status = self.child.try_wait().unwrap();
-            let [stdout, stderr] = self.outputs.each_ref().map(|file| {
-                let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
-                file.read_exact_at(&mut bytes, 0).unwrap();
-                String::from_utf8_lossy(&bytes).into_owned()
-            });
+            let [stdout, stderr] = self.printed();
             whole_since = whole_since.or_else(|| is_whole(&stdout).then(Instant::now));
             if status.is_some() || whole_since.is_some_and(|since| since.elapsed().as_secs() >= 1) {
                 return Ended { code: status.and_then(|status| status.code()), stdout, stderr };
@@ -93,6 +98,15 @@ impl Drop for Process {
             let _ = self.child.wait();
         }
     }
+}
+
+/// Sends `signal` to a process that the caller has started, itself or through a launcher.
+pub fn signal(process: u32, signal: i32) {
+    #[allow(unsafe_code, reason = "std can only kill, and only its own children")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::kill(process.cast_signed(), signal)
+    };
 }
 
 /// Runs the command lines at once.

@@ -27,6 +27,10 @@ pub enum Part {
     Namespaces,
     /// Plain RANK and WORLD_SIZE, a minute apart
     Plain,
+    /// Nodes are killed, frozen and cut off, and the others go on
+    Regroup,
+    /// Large jobs beside busy loops, 50 times each or as RUNS says
+    Races,
     /// The communicator suite on the MPI back end
     MpiSuite,
 }
@@ -39,7 +43,7 @@ pub fn run(parts: &[Part]) -> Result<bool> {
     let isolated = in_namespace("true").status().is_ok_and(|status| status.success());
     for &part in parts {
         ensure!(
-            isolated || !matches!(part, Part::Slurm | Part::Namespaces),
+            isolated || !matches!(part, Part::Slurm | Part::Namespaces | Part::Regroup),
             "this part needs network namespaces; run it as root, or allow user namespaces"
         );
         // Launchers listen on every address, so they get a network of their own where that works.
@@ -55,8 +59,8 @@ pub fn run(parts: &[Part]) -> Result<bool> {
             continue;
         }
         let mut variables = prepare(part)?;
-        let rig =
-            (part == Part::Torchrun).then(|| Rig::new(wheels::NEWEST_NCCL, "dev")).transpose()?;
+        let needs_rig = matches!(part, Part::Torchrun | Part::Regroup);
+        let rig = needs_rig.then(|| Rig::new(wheels::NEWEST_NCCL, "dev")).transpose()?;
         variables.extend(rig.as_ref().map(|rig| ("RIG", rig.assignments())));
         let name = part.to_possible_value().context("every part has a name")?;
         for tests in [&built.jobs, &built.command] {
@@ -86,7 +90,7 @@ fn prepare(part: Part) -> Result<Vec<(&'static str, String)>> {
     if part == Part::Slurm {
         tools::slurm()?;
     }
-    if part != Part::Torchrun {
+    if !matches!(part, Part::Torchrun | Part::Races) {
         return Ok(Vec::new());
     }
     let torchrun = tools::torchrun()?;

@@ -246,3 +246,78 @@ fn one_visible_device_with_no_local_rank_is_an_assumed_binding() {
     assert_eq!((launch.device(), launch.findings()[0].code()), (Ok(0), "assumed-binding"));
     assert_eq!(launch.findings()[0].ranks(), [launch.rank()]);
 }
+
+fn codes(vars: &str) -> Vec<String> {
+    detect(vars).unwrap().findings().iter().map(|finding| finding.code().to_owned()).collect()
+}
+
+#[test]
+fn no_pod_of_a_group_becomes_a_world_of_one() {
+    for vars in ["LWS_GROUP_SIZE=4", "LWS_WORKER_INDEX=0", "JOB_COMPLETION_INDEX=0"] {
+        refused(detect(vars), "this pod is one of a group");
+        assert_eq!(detect(&format!("{vars} MESHPLAN_LAUNCHER=single")).unwrap().world(), 1);
+        assert_eq!(detect(&format!("{vars} RANK=1 WORLD_SIZE=4")).unwrap().world(), 4);
+    }
+    assert_eq!(detect("LWS_GROUP_SIZE=1 LWS_WORKER_INDEX=0").unwrap().world(), 1);
+    refused(detect("PET_NNODES=2"), "PET_NODE_RANK is not set");
+    refused(detect("PET_NNODES=1:4 PET_NODE_RANK=0"), "PET_NNODES is \"1:4\"");
+    refused(detect("PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8"), "with torchrun");
+}
+
+#[test]
+fn a_pod_with_only_torchruns_settings_is_one_rank() {
+    for processes in ["", "PET_NPROC_PER_NODE=1"] {
+        let vars = "PET_NNODES=3 PET_NODE_RANK=2 PET_MASTER_ADDR=job-0 PET_MASTER_PORT=29400";
+        let launch = detect(&format!("{vars} JOB_COMPLETION_INDEX=2 {processes}")).unwrap();
+        assert_eq!((launch.rank().0, launch.world(), launch.nodes()), (2, 3, Some(3)));
+        let contact = launch.contact();
+        assert_eq!(
+            (contact.address.as_deref(), contact.port.as_deref()),
+            (Some("job-0"), Some("29400"))
+        );
+    }
+}
+
+#[test]
+fn a_pod_with_several_gpus_and_no_local_rank_is_a_node_of_its_own() {
+    let pod = "RANK=1 WORLD_SIZE=2 CUDA_VISIBLE_DEVICES=0,1,2,3 KUBERNETES_SERVICE_HOST=10.0.0.1";
+    assert_eq!(detect(pod).unwrap().cluster(Cluster::builder()).unwrap().nodes(), 2);
+    assert_eq!(codes(pod), ["unknown-device", "rank-may-count-pods"]);
+    assert_eq!(codes(&format!("{pod} LOCAL_RANK=1")), [""; 0]);
+}
+
+#[test]
+fn local_rank_0_is_no_position_where_each_rank_sees_one_gpu() {
+    let ray = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=0";
+    for launcher in [ray, &torchrun(5, 8, [0, 4], [1, 2])] {
+        let hosts = || Cluster::builder().hosts(["a", "a", "a", "a", "b", "b", "b", "b"]);
+        let bound = detect(&format!("{launcher} CUDA_VISIBLE_DEVICES=1")).unwrap();
+        assert_eq!((bound.cluster(hosts()).unwrap().nodes(), bound.device()), (2, Ok(0)));
+        assert_eq!(bound.cluster(Cluster::builder().nodes(2)).unwrap().nodes(), 2);
+        refused(detect(launcher).unwrap().cluster(hosts()), "the local rank 0, not 1");
+    }
+    let unbound = format!("{ray} CUDA_VISIBLE_DEVICES=0,1,2,3");
+    assert_eq!(codes(&unbound), ["local-rank-zero"]);
+    for first_on_its_node in ["RANK=4", "LOCAL_WORLD_SIZE=1"] {
+        assert_eq!(codes(&format!("{unbound} {first_on_its_node}")), [""; 0]);
+    }
+}
+
+#[test]
+fn slurms_bindings_come_with_the_flag_that_mends_them() {
+    let fix =
+        |vars: &str| detect(&format!("{SRUN} {vars}")).unwrap().findings()[0].fix().to_owned();
+    assert!(fix("CUDA_VISIBLE_DEVICES=0 SLURM_GPUS_ON_NODE=3").contains("allow-task-sharing"));
+    assert!(fix("CUDA_VISIBLE_DEVICES=0,1 SLURM_GPUS_ON_NODE=4").contains("--gpu-bind=none"));
+}
+
+#[test]
+fn other_ranks_hosts_are_named_only_where_they_are_certain() {
+    let hosts = |vars: &str| detect(vars).unwrap().hosts_of(&[1, 2, 5].map(mesh::Rank)).join(" ");
+    assert_eq!(hosts(SRUN), "n09 n09 n10");
+    assert_eq!(hosts(&format!("{SRUN} SLURM_PROCID=3 SLURM_GTIDS=1,3,5")), "n10 n09 n10");
+    assert_eq!(hosts(&format!("{SRUN} SLURM_GTIDS=0,4,5")), "");
+    assert_eq!(hosts(&format!("{SRUN} SLURM_DISTRIBUTION=arbitrary")), "");
+    assert_eq!(hosts(r#"SM_HOSTS=["a","b","c","d","e","f"] SM_CURRENT_HOST=a"#), "b c f");
+    assert_eq!(hosts(MPIRUN), "");
+}

@@ -1,4 +1,4 @@
-//! What meshplan adds to NCCL's own calls, how long joining takes, and threads beside Open MPI.
+//! What meshplan adds to NCCL's own calls, how long joining and regrouping take, and threads beside Open MPI.
 
 use std::process::Command;
 
@@ -15,6 +15,8 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         printed += &shell::read(rig.bare_command(&check).arg(part))?;
     }
     printed += &host_figures()?;
+    let mut regroup = Command::new(shell::built("release", "job-check"));
+    printed += &shell::read(regroup.arg("bench-regroup").env("RIG", rig.assignments()))?;
     let figure = |name: &str| super::figure_in(&printed, name);
     let shown = |what: &str, nanos| Row {
         what: what.to_owned(),
@@ -61,6 +63,10 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         target: "under 1.6 ×, so linear".to_owned(),
         met: growth < 1.6,
     });
+    rows.extend([
+        Row::under("from a node's kill to the next all-reduce, 3 × 2", figure("kill")?, 5e9),
+        Row::under("the same from its freeze", figure("freeze")?, figure("heartbeat_limit")? + 5e9),
+    ]);
     for bytes in (0..8).map(|step| 4096_u64 << (2 * step)) {
         let (ours, peer) = (figure(&format!("threads_{bytes}"))?, figure(&format!("mpi_{bytes}"))?);
         let counts = bytes >= 1 << 20;

@@ -41,12 +41,12 @@ pub(crate) struct Background {
 
 impl Health {
     pub(crate) fn new(generation: Generation, routes: Arc<[Route]>) -> Arc<Self> {
-        let rank = generation.participant().rank;
+        let (rank, generation) = (generation.participant().rank, Arc::new(generation));
         let monitor = Monitor::new(&generation, move |error, statuses| {
             hang_analysis::explain(error, statuses, rank, &routes)
         });
         let deadline_nanos = AtomicU64::new(u64::MAX);
-        Arc::new(Self { monitor, generation: Arc::new(generation), deadline_nanos })
+        Arc::new(Self { monitor, generation, deadline_nanos })
     }
 
     pub(crate) fn watch_in_background(self: &Arc<Self>) -> Result<Background> {

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use mesh::{Cluster, Rank};
+use mesh::Rank;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -82,7 +82,7 @@ pub struct Monitor<Position> {
     pub position: Mutex<Position>,
     participant: Arc<Participant>,
     keys: JsonStore,
-    cluster: Cluster,
+    generation: Arc<Generation>,
     timing: Timing,
     explain: Box<Explain<Position>>,
     /// The count of the last heartbeat, and when the next is due.
@@ -93,7 +93,7 @@ pub struct Monitor<Position> {
 impl<Position: Progress> Monitor<Position> {
     /// `explain` adds to an error what a roll call has found.
     pub fn new(
-        generation: &Generation,
+        generation: &Arc<Generation>,
         explain: impl Fn(CommError, &[RankStatus<Position>]) -> CommError + Send + Sync + 'static,
     ) -> Self {
         let participant = Arc::clone(&generation.participant);
@@ -105,7 +105,7 @@ impl<Position: Progress> Monitor<Position> {
             position: Mutex::default(),
             participant,
             keys,
-            cluster: generation.plan().cluster().clone(),
+            generation: Arc::clone(generation),
             timing: generation.timing,
             explain: Box::new(explain),
             beats: Mutex::default(),

@@ -25,6 +25,7 @@ struct Watch<Position> {
     next_look: Duration,
     has_replied: bool,
     has_host_left: bool,
+
     /// For how long the store has not answered, and for how long this rank has not moved meanwhile.
     outage: Option<(Silence, Silence, Position)>,
     /// The latest pause of this process that was longer than the limit, and when it ended.
@@ -42,6 +43,7 @@ impl<Position: Progress> Monitor<Position> {
             next_look: last_round,
             has_replied: false,
             has_host_left: false,
+
             outage: None,
             own_pause: None,
         };
@@ -54,7 +56,10 @@ impl<Position: Progress> Monitor<Position> {
             match looked {
                 Ok(()) => watch.outage = None,
                 Err(error) => {
-                    let lost = self.loss_of_store(&mut watch, error);
+                    let mut lost = self.loss_of_store(&mut watch, error);
+                    if lost.is_none() {
+                        lost = self.generation.failure_at_standbys().await;
+                    }
                     if let Some(failure) = lost.filter(|_| self.is_watching()) {
                         self.stop(failure);
                     }
@@ -155,7 +160,8 @@ impl<Position: Progress> Monitor<Position> {
     }
 
     async fn counts_beside(&self, late: Rank) -> Result<Vec<(Rank, Option<u64>)>> {
-        let node = self.cluster.ranks_on(self.cluster.node_of(late)?);
+        let cluster = self.generation.plan().cluster();
+        let node = cluster.ranks_on(cluster.node_of(late)?);
         let mut counts = Vec::new();
         for rank in node.filter(|&rank| rank != late && rank != self.rank()).take(MAX_NEIGHBOURS) {
             counts.push((rank, self.count_of(rank).await?));
@@ -208,7 +214,8 @@ impl<Position: Progress> Monitor<Position> {
                     .with_dead([host])
             }
             (_, None) => {
-                let cause = message!("a call has not ended, and no rank can be asked: {}", cause);
+                let cause =
+                    message!("a call has not ended, and no rank can be asked why: {}", cause);
                 CommError::new(CommErrorKind::Store, cause)
                     .with_fix("check the store's host, and this rank's link to it")
             }

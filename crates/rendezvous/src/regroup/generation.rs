@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use mesh::{Plan, Rank};
 
-use super::Successor;
+use super::{BEGUN, DECISION, Successor};
 use crate::{
     BuildError, CommError, CommErrorKind, JsonStore, Participant, Result, name_ranks,
     store::StoreHost, timing::Timing,
@@ -118,6 +118,29 @@ impl Generation {
     /// This generation's keys at the store of the candidate that has `ballot`.
     pub(super) fn keys_at(&self, ballot: usize) -> JsonStore {
         self.candidates[ballot].store.scoped(&self.name)
+    }
+
+    /// The failure of a rank that has come to vote at a standby store. A rank that has lost the job's
+    /// store has no other way to hear of it.
+    pub(crate) async fn failure_at_standbys(&self) -> Option<CommError> {
+        if !self.needs_majority() || !self.can_regroup() {
+            return None;
+        }
+        self.ballot_keys(self.first_begun_ballot(0).await?).peek(BEGUN).await.ok()?
+    }
+
+    /// The first ballot from `from` on that has a voter, or whose store knows the decision.
+    pub(super) async fn first_begun_ballot(&self, from: usize) -> Option<usize> {
+        for ballot in from..self.candidates.len() {
+            let has_begun = match self.ballot_keys(ballot).has(BEGUN).await {
+                Ok(false) => self.keys_at(ballot).has(DECISION).await,
+                answer => answer,
+            };
+            if has_begun == Ok(true) {
+                return Some(ballot);
+            }
+        }
+        None
     }
 
     pub(super) fn ballot_keys(&self, ballot: usize) -> JsonStore {

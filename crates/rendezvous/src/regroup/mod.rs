@@ -25,6 +25,8 @@ use crate::{CommError, Result};
 
 /// Among the generation's keys, at any candidate's store.
 const DECISION: &str = "decision";
+/// Among a ballot's keys: the failure that brought the first rank to vote in it.
+const BEGUN: &str = "begun";
 /// Among a ballot's keys: its coordinator's [`Call`].
 const CALL: &str = "call";
 /// Among a ballot's keys: a rank has moved on without it, so it should end.

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use util::{key, message};
 
 use super::{
-    CALL, Call, DECISION, Decision, Generation, Readiness, SKIPPED, Stage, Vote,
+    BEGUN, CALL, Call, DECISION, Decision, Generation, Readiness, SKIPPED, Stage, Vote,
     coordinator::Coordinator, vote_key,
 };
 use crate::{BuildError, CommError, CommErrorKind, JsonStore, Result, timing::Silence};
@@ -38,9 +38,15 @@ enum Wish {
 pub(super) struct Session<'a> {
     pub generation: &'a Generation,
     voter: &'a Voter,
+    failure: &'a CommError,
     /// The ranks that are not waited for.
     pub dead: BTreeSet<Rank>,
     accepted: Option<(usize, Decision)>,
+    /// The latest ballot whose store has answered.
+    arrived_at: Option<usize>,
+    /// The latest ballot that another rank is known to have reached.
+    latest_begun: usize,
+
     votes_cast: u64,
     last_readiness: Readiness,
     next_vote: Duration,
@@ -80,8 +86,12 @@ impl Voter {
         let mut session = Session {
             generation,
             voter: self,
+            failure,
             dead: failure.dead_ranks().into_iter().collect(),
             accepted: None,
+            arrived_at: None,
+            latest_begun: 0,
+
             votes_cast: 0,
             last_readiness: Readiness::Busy,
             next_vote: Duration::ZERO,
@@ -148,7 +158,10 @@ impl Session<'_> {
             if silence >= timing.fatal_silence() {
                 self.dead.insert(candidate);
             }
-            if !is_own && silence >= SUSPECT_PATIENCE && self.has_lost_a_rank(candidate) {
+            let may_skip = !is_own && silence >= SUSPECT_PATIENCE;
+            if may_skip
+                && (self.has_lost_a_rank(candidate) || self.have_others_passed(ballot).await)
+            {
                 self.skipped.push(ballot);
                 return Ending::Resigned;
             }
@@ -162,6 +175,10 @@ impl Session<'_> {
         keys: &JsonStore,
         coordinator: Option<&mut Coordinator<'_>>,
     ) -> Result<ControlFlow<Ending, Option<u64>>> {
+        if self.arrived_at != Some(ballot) {
+            keys.set_if_absent(BEGUN, self.failure).await?;
+            self.arrived_at = Some(ballot);
+        }
         self.vote_if_due(keys).await?;
         if let Some(coordinator) = coordinator {
             coordinator.step(self).await?;
@@ -246,6 +263,15 @@ impl Session<'_> {
                 })
             }
         }
+    }
+
+    /// A rank that learnt of the failure late, or missed the decision, must catch up. Otherwise it
+    /// would be taken for dead itself.
+    async fn have_others_passed(&mut self, ballot: usize) -> bool {
+        if self.latest_begun <= ballot {
+            self.latest_begun = self.generation.first_begun_ballot(ballot + 1).await.unwrap_or(0);
+        }
+        self.latest_begun > ballot
     }
 
     fn has_lost_a_rank(&self, member: Rank) -> bool {

@@ -112,6 +112,9 @@ pub fn run(setup: &Setup, random: fastrand::Rng) -> (Vec<Record>, Duration) {
         earlier.run_until(&mut tasks, |world| world.requests >= requests);
         let mut world = world.lock();
         (earlier.first_process..world.processes.len()).for_each(|it| world.end_process(it));
+        drop(world);
+        // Two jobs must not use one store at the same time, so its last requests land first.
+        earlier.run_until(&mut tasks, |_| false);
     }
     world.lock().faults.clone_from(&setup.faults);
     job.start_processes();
@@ -297,9 +300,13 @@ impl Running {
     /// An exchange stands for each collective. The work is done a while after the last fault.
     async fn take_steps(&self, generation: &Generation, monitor: &Monitor<InACall>) -> Result<()> {
         let start = self.job.world.lock().now;
+        let steps_since_faults = Cell::new(0);
         let is_done = async |_: &[CheckIn<()>], _: &JsonStore| {
             let world = self.job.world.lock();
-            Ok(world.faults.is_empty() && world.now >= world.last_fault.max(start) + LIMIT / 2)
+            steps_since_faults.update(|steps| steps + u32::from(world.faults.is_empty()));
+            // A fault never strikes if it waits for a rank that has failed to open.
+            let is_overdue = world.now >= start + 40 * LIMIT;
+            Ok(is_overdue || (steps_since_faults.get() >= 3 && world.now >= start + LIMIT / 2))
         };
         for step in 0.. {
             *monitor.position.lock() = InACall(true);

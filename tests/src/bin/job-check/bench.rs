@@ -1,6 +1,7 @@
 //! Measurements for `cargo xtask bench comm`. Each prints lines of a name and nanoseconds.
 
 use std::{
+    env,
     process::ExitCode,
     sync::Barrier,
     thread,
@@ -8,7 +9,7 @@ use std::{
 };
 
 use meshplan::{CommError, Launch, OpenOptions, ReduceOp, Rendezvous, Threads};
-use meshplan_tests::{plan, processes::free_port};
+use meshplan_tests::{plan, processes::free_port, survivors::RunningJob};
 
 pub fn run(args: &[String]) -> ExitCode {
     match args.first().map(String::as_str) {
@@ -16,10 +17,11 @@ pub fn run(args: &[String]) -> ExitCode {
             rlimit::increase_nofile_limit(8192).unwrap();
             [128, 256, 512, 1024].into_iter().for_each(join);
         }
+        Some("bench-regroup") => regroup(),
         Some("bench-threads") => threads(),
         _ => {
             eprintln!(
-                "usage: job-check none|mpi|nccl|rig SECONDS [RANK:SPAN], or bench-join, or bench-threads"
+                "usage: job-check none|mpi|nccl|rig SECONDS [RANK:SPAN], or bench-join, bench-regroup or bench-threads"
             );
             return ExitCode::from(2);
         }
@@ -54,6 +56,27 @@ fn join(world: u32) {
     let mut times: Vec<_> = (0..7).map(once).collect();
     times.sort_unstable();
     println!("join_{world} {}", times[times.len() / 2].as_nanos());
+}
+
+/// From the signal to the survivors' next right all-reduce: the slowest of the three nodes of a 3 × 2
+/// job on the CPU rig, whose variables are in `RIG`. The store is on the first node.
+fn regroup() {
+    let (rig, program) = (env::var("RIG").unwrap(), env::current_exe().unwrap());
+    let limit = Duration::from_secs(30);
+    println!("heartbeat_limit {}", limit.as_nanos());
+    for (name, signal) in [("kill", libc::SIGKILL), ("freeze", libc::SIGSTOP)] {
+        let time = |node: u32| {
+            let job = RunningJob::on_rig(&rig, &program.to_string_lossy(), 3, 0, limit);
+            let (victims, survivors): (Vec<_>, Vec<_>) = (0..6).partition(|rank| rank / 2 == node);
+            let start = Instant::now();
+            job.signal(&victims, signal);
+            job.wait_until_these_go_on(&survivors);
+            let time = start.elapsed();
+            job.finish(&survivors);
+            time
+        };
+        println!("{name} {}", (0..3).map(time).max().unwrap().as_nanos());
+    }
 }
 
 /// The same loop as `xtask/peers/allreduce.c`: the fastest of 15 rounds, waiting for each call.

@@ -2,6 +2,7 @@
 //! joining and of the host back ends.
 
 mod bench;
+mod regroup;
 
 use std::{
     env,
@@ -45,6 +46,11 @@ fn main() -> ExitCode {
     if args.first().is_some_and(|first| first == "findings") {
         return print_findings(args.get(1));
     }
+    if let [mode, address, target] = &args[..]
+        && mode == "forward"
+    {
+        meshplan_tests::relay::forward(address, target);
+    }
     let [backend, seconds, trap @ ..] = &args[..] else { return bench::run(&args) };
     let (rank, deadline) = (
         meshplan::Launch::from_env().unwrap().rank(),
@@ -82,9 +88,14 @@ fn print_findings(devices: Option<&String>) -> ExitCode {
 
 fn run(backend: &str, deadline: Duration) -> Result<String, CommError> {
     let job = Rendezvous::from_env()?.join(deadline)?;
+    if env::var_os("SAY_JOINED").is_some() {
+        println!("joined");
+    }
     let plan =
         tracing::info_span!("plan").in_scope(|| Request::default().resolve(job.cluster()))?;
+    let limit = env::var("HEARTBEAT_LIMIT").map_or(30.0, |seconds| seconds.parse().unwrap());
     let options = OpenOptions::new()
+        .heartbeat_limit(Duration::from_secs_f64(limit))
         .join_deadline(deadline)
         .open_deadline(deadline)
         .collective_deadline(deadline);
@@ -119,6 +130,10 @@ fn train<B: Backend>(
     plan: &Plan,
     options: &OpenOptions,
 ) -> Result<(), CommError> {
+    if let Some(stop_file) = env::var_os("REGROUP_UNTIL") {
+        let mesh = job.open(backend, plan, &options.clone().proof_bytes(4096))?;
+        return regroup::run(mesh, stop_file.as_ref());
+    }
     let mesh = job.open(backend, plan, options)?;
     let (stream, data) = (mesh.stream()?, mesh.allocate::<f32>(16)?);
     for _ in 0..steps() {
