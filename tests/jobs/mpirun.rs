@@ -48,7 +48,7 @@ fn a_rank_killed_at_each_step_is_named_by_the_survivors() {
     let (timeout, folder) = (4.0, tempfile::tempdir().unwrap());
     for step in ["join", "agree", "split", "prove", "step", "close"] {
         let program = format!(
-            "MESHPLAN_STORE=file:{} {JOB_CHECK} mpi {timeout} 2:{step}",
+            "HEARTBEAT_LIMIT=2 MESHPLAN_STORE=file:{} {JOB_CHECK} mpi {timeout} 2:{step}",
             folder.path().display()
         );
         let words = if ["join", "agree", "close"].contains(&step) {

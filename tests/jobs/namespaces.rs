@@ -26,6 +26,12 @@ impl Hosts {
             hosts.set_up(host, "ip link set lo up");
             hosts.set_up(host, "ip link set cable up");
         }
+        // NCCL passes over a link that has no carrier yet.
+        let is_up =
+            |host| run_all([hosts.on(host, "ip link show cable")])[0].stdout.contains("state UP");
+        while !(is_up(0) && is_up(1)) {
+            thread::sleep(Duration::from_millis(50));
+        }
         hosts
     }
 

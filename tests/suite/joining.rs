@@ -179,7 +179,7 @@ fn the_load_on_the_store_is_linear_in_the_world() {
 }
 
 #[test]
-fn a_timeout_says_who_is_dead_and_who_is_behind() {
+fn a_timeout_says_who_is_silent_and_who_is_behind() {
     let (devices, store, cut_off) = (Devices::reserve(4), MemoryStore::new(), Rank(3));
     let errors = each_rank(4, |rank| {
         let link = Tapped { store: store.clone(), ..Tapped::default() };
@@ -203,7 +203,9 @@ fn a_timeout_says_who_is_dead_and_who_is_behind() {
         }
     });
     for outcome in &errors[..3] {
-        let error = failed(outcome.clone(), Timeout, "dead: rank 3 (b), with no heartbeat for");
+        let error = failed(outcome.clone(), Timeout, "unknown: rank 3 (b), with no answer");
+        let states = (error.dead_ranks(), error.behind_ranks(), error.unknown_ranks());
+        assert_eq!(states, (vec![], vec![Rank(2)], vec![cut_off]));
         failed(outcome.clone(), Timeout, "behind: rank 2 (b), in barrier on dp_shard (call ");
         assert_eq!((error.ranks(), error.axis()), (vec![cut_off], Some("dp_replicate")));
     }
@@ -212,6 +214,51 @@ fn a_timeout_says_who_is_dead_and_who_is_behind() {
         Timeout,
         "unknown: all other ranks, because the store failed: the link is cut",
     );
+}
+
+#[test]
+fn a_silent_node_is_dead_at_the_heartbeat_limit_whatever_the_deadline() {
+    let (store, opened) = (MemoryStore::new(), std::sync::Barrier::new(4));
+    let errors = each_rank(4, |rank| {
+        let link = Tapped { store: store.clone(), ..Tapped::default() };
+        let job = rendezvous(rank, 4, ["a", "b"][rank.0 as usize % 2], "").store(link.clone());
+        let options = options().collective_deadline(Duration::MAX).heartbeat_limit(5 * SHORT);
+        let mesh = job.join(LONG)?.open(Threads, &plan("hosts=a,b,a,b"), &options)?;
+        link.cut.store(rank.0 % 2 == 1, Relaxed);
+        opened.wait();
+        let outcome = if rank.0 % 2 == 1 { Ok(()) } else { meet(&mesh, "world") };
+        opened.wait();
+        outcome
+    });
+    for outcome in errors.into_iter().step_by(2) {
+        let error = failed(outcome, RankFailed, "dead: ranks 1, 3 (b), with no heartbeat for 2.");
+        assert_eq!(
+            (error.dead_ranks(), error.ranks()),
+            (vec![Rank(1), Rank(3)], vec![Rank(1), Rank(3)])
+        );
+    }
+}
+
+#[test]
+fn missing_ranks_are_placed_on_their_hosts() {
+    let slurm = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_NODEID=0 SLURM_GTIDS=0,2 \
+        SLURM_STEP_NODELIST=gpu[1-2] SLURM_STEP_TASKS_PER_NODE=2(x2)";
+    let torchrun =
+        "TORCHELASTIC_RUN_ID=x RANK=0 WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 NCCL_HOSTID=a";
+    for (vars, hosts) in [(slurm, "gpu1, gpu2"), (torchrun, "a")] {
+        let launch = Launch::detect(vars.split_whitespace().filter_map(|it| it.split_once('=')));
+        let joined = Rendezvous::new(launch.unwrap()).store(MemoryStore::new()).join(SHORT);
+        let finding = failed(joined, Timeout, &format!("(expected on {hosts})")).finding();
+        assert_eq!((finding.code(), &*finding.hosts().join(", ")), ("missing-rank", hosts));
+    }
+    let store = MemoryStore::new();
+    each_rank(2, |rank| {
+        let job = rendezvous(rank, 2, ["a", "b"][rank.0 as usize], "").store(store.clone());
+        let job = job.join(5 * SHORT).unwrap();
+        if rank == Rank(1) {
+            failed(job.barrier(), Timeout, "rank 0 of 2 did not arrive within 2s (expected on a)");
+        }
+    });
 }
 
 #[test]
@@ -228,7 +275,8 @@ fn strays_and_other_jobs_are_dropped_without_harm() {
                 Err(_) => thread::sleep(Duration::from_millis(5)),
             }
         };
-        let pytorch = [&[0][..], &0x3C85_F7CE_u32.to_ne_bytes()].concat();
+        // PyTorch's VALIDATE and PING.
+        let pytorch = [&[0][..], &0x3C85_F7CE_u32.to_ne_bytes(), &[13, 1, 2, 3, 4]].concat();
         for noise in [&b"GET / HTTP/1.1\r\n\r\n"[..], &pytorch, b"meshplan\x01another job"] {
             let mut stray = connect();
             stray.write_all(noise).unwrap();
@@ -245,7 +293,7 @@ fn strays_and_other_jobs_are_dropped_without_harm() {
         assert!(matches!(idle[0].read(&mut [0]), Ok(0) | Err(_)));
         let job = join(1, "ours", LONG).unwrap();
         job.barrier().unwrap();
-        failed(join(1, "ours", SHORT), meshplan::CommErrorKind::Store, "already has all its ranks");
+        failed(join(1, "ours", SHORT), Timeout, "gone ahead without this process");
         job.barrier().unwrap();
         first.join().unwrap().unwrap();
     });

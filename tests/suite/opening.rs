@@ -16,7 +16,7 @@ on_every_back_end!(
     a_missing_rank_is_named_by_all_who_came,
     one_ranks_bad_options_are_told_to_all,
     an_assumed_placement_is_not_opened,
-    a_folder_with_leftovers_serves_and_is_left_as_found,
+    a_folder_with_leftovers_serves_and_keeps_only_the_last_keys,
     the_proof_says_which_sizes_it_covers,
     each_step_has_a_span,
 );
@@ -116,7 +116,7 @@ fn an_assumed_placement_is_not_opened<R: Rig>() {
     }
 }
 
-fn a_folder_with_leftovers_serves_and_is_left_as_found<R: Rig>() {
+fn a_folder_with_leftovers_serves_and_keeps_only_the_last_keys<R: Rig>() {
     let folder = R::folder();
     let folder = (*folder).as_ref();
     let store = FolderStore::new(folder).unwrap();
@@ -137,10 +137,11 @@ fn a_folder_with_leftovers_serves_and_is_left_as_found<R: Rig>() {
     let left = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    assert_eq!(
-        left.filter(|name| !name.contains("0123") && name != "meshplan.lock").collect::<Vec<_>>(),
-        [""; 0]
-    );
+    // No rank can know that the others have read these. They go when the last rank lets go of the folder.
+    let is_last = |name: &str| name.contains("_left_") || name.ends_with("_outcome");
+    let left: Vec<_> =
+        left.filter(|name| !name.contains("0123") && name != "meshplan.lock").collect();
+    assert!(left.len() == 2 * (3 + 1) && left.iter().all(|name| is_last(name)), "{left:?}");
     assert!(store.set("../outside", b"").is_err());
 }
 

@@ -75,6 +75,7 @@ struct Communicators;
 
 #[cfg(all(doctest, feature = "files", feature = "nccl", unix))]
 #[doc = include_str!("../../../docs/joining.md")]
+#[doc = include_str!("../../../docs/failures.md")]
 struct Joining;
 
 #[cfg(all(doctest, feature = "comm"))]

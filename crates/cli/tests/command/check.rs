@@ -81,6 +81,11 @@ fn every_rank_tells_of_a_failure() {
     for (flags, code, words) in [
         (&["--tp 2", "--tp 1"][..], "ranks-disagree", "`--tp`: 2 on rank 0 ("),
         (&["--timeout 0.2"], "missing-rank", "rank 1 of 2 did not arrive within 200ms"),
+        (
+            &["--timeout 0.2 --hosts gpu1,gpu2"],
+            "missing-rank",
+            "`--hosts` places the missing on gpu2",
+        ),
     ] {
         let outputs = job(flags);
         let report = report_of(&outputs, 1);

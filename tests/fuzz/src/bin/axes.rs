@@ -14,7 +14,8 @@ const MANY_RANKS: u32 = 256;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(bytes);
     let first = |name| assignments(&text).find(|&(flag, _)| flag == name);
-    let sizes = first("mesh").and_then(|(_, list)| axis_sizes(list, MAX_RANKS).ok()).unwrap_or_default();
+    let sizes =
+        first("mesh").and_then(|(_, list)| axis_sizes(list, MAX_RANKS).ok()).unwrap_or_default();
     let world = sizes.iter().filter_map(|(_, size)| *size).try_fold(1, u32::checked_mul);
     if world.is_some_and(|world| world > MANY_RANKS)
         || first("shape").is_none() && first("to").is_some()

@@ -8,6 +8,7 @@ use std::{
 };
 
 use super::wire::{self, Hello, ParseError, Reader};
+use crate::DEFAULT_HEARTBEAT_LIMIT;
 
 /// No value that meshplan stores, so comparing with it reads a key and changes nothing. Unlike
 /// GET, that is safe on a key that is missing or has just been removed.
@@ -21,7 +22,10 @@ pub(super) struct Channel {
     unsent: VecDeque<u8>,
     received: Vec<u8>,
     pending: VecDeque<Reply>,
-    is_stalled: bool,
+    /// When the call began whose replies are overdue.
+    stalled_since: Option<Instant>,
+    usual_timeout: Duration,
+    /// Longer than the usual one while the store is slow, or no repeated request would ever end.
     reply_timeout: Duration,
 }
 
@@ -65,7 +69,8 @@ impl Channel {
             unsent: VecDeque::new(),
             received: Vec::new(),
             pending: VecDeque::new(),
-            is_stalled: false,
+            stalled_since: None,
+            usual_timeout: timeout,
             reply_timeout: timeout,
         })
     }
@@ -95,12 +100,19 @@ impl Channel {
 
     /// Makes `requests`, unless the store still owes replies to earlier ones.
     pub fn call<T>(&mut self, requests: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
-        if self.is_stalled {
+        if let Some(since) = self.stalled_since {
             self.read_pending(STALLED_WAIT)?;
+            self.allow_for(since.elapsed());
         }
+        let start = Instant::now();
         let outcome = requests(self);
-        self.is_stalled = outcome.is_err();
+        self.stalled_since = outcome.is_err().then_some(start);
         outcome
+    }
+
+    /// Makes the next timeout long enough for a reply that takes as long as the last.
+    fn allow_for(&mut self, last: Duration) {
+        self.reply_timeout = (2 * last).min(DEFAULT_HEARTBEAT_LIMIT).max(self.usual_timeout);
     }
 
     /// A store does not answer SET, so a CHECK follows it.
@@ -155,7 +167,10 @@ impl Channel {
 
     fn reply(&mut self, reply: Reply) -> io::Result<Vec<u8>> {
         self.pending.push_back(reply);
-        self.read_pending(self.reply_timeout)
+        let start = Instant::now();
+        let reply = self.read_pending(self.reply_timeout)?;
+        self.allow_for(start.elapsed());
+        Ok(reply)
     }
 
     /// Sends what is unsent, and returns the last of the replies that are pending.
