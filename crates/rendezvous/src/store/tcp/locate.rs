@@ -53,8 +53,8 @@ enum NoStore {
     Unreachable(io::Error),
     /// Another program, or another job's store, is there.
     PortInUse,
-    /// Another rank of this machine is just choosing the port.
-    BeingOpened,
+    /// The port is in use, but the store may yet appear there.
+    NotYet,
     /// This job's store is there, but this rank cannot use it.
     Refused(CommError),
 }
@@ -165,23 +165,30 @@ impl Search<'_> {
     }
 
     fn try_at(&mut self, ips: &[IpAddr]) -> Found<Connection> {
-        let mut no_store = match self.scan(ips) {
+        let no_store = match self.scan(ips) {
             Ok(store) => return Ok(Connection { store, server: None }),
             Err(no_store) => no_store,
         };
-        let (NoStore::Unreachable(_), Some(token)) = (&no_store, self.endpoint.token) else {
-            return Err(no_store);
-        };
-        let Some(local) = ips.iter().copied().find(|&ip| UdpSocket::bind((ip, 0)).is_ok()) else {
-            self.host_provisionally(token);
-            return Err(no_store);
+        let local = ips.iter().copied().find(|&ip| UdpSocket::bind((ip, 0)).is_ok());
+        let (token, local) = match (no_store, self.endpoint.token, local) {
+            (NoStore::Unreachable(_), Some(token), Some(local)) => (token, local),
+            (unreachable @ NoStore::Unreachable(_), Some(token), None) => {
+                self.host_provisionally(token);
+                return Err(unreachable);
+            }
+            // A proxy also takes connections and hangs up, until there is a store behind it.
+            (NoStore::PortInUse, Some(token), None) => {
+                self.host_provisionally(token);
+                return Err(NoStore::NotYet);
+            }
+            (no_store, ..) => return Err(no_store),
         };
         // A port can come free at any time, so two ranks that chose at once could choose differently.
         let _lock = lock_choice_of_port(token, &self.endpoint.ports)?;
         match self.scan(ips) {
             Ok(store) => return Ok(Connection { store, server: None }),
             Err(refused @ NoStore::Refused(_)) => return Err(refused),
-            Err(_) => no_store = NoStore::PortInUse,
+            Err(_) => {}
         }
         for &port in &self.endpoint.ports {
             let ip = self.endpoint.bound_to(local);
@@ -198,7 +205,7 @@ impl Search<'_> {
                 }
             };
         }
-        Err(no_store)
+        Err(NoStore::PortInUse)
     }
 
     /// No rank can bind a Kubernetes ClusterIP or the outer address of a NAT. PyTorch's rank 0
@@ -291,7 +298,7 @@ fn lock_choice_of_port(token: Token, ports: &[u16]) -> Found<Option<impl Sized +
     };
     let name = SocketAddr::from_abstract_name(format!("meshplan {token:016x} {ports:?}"));
     match name.and_then(|name| UnixDatagram::bind_addr(&name)) {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(NoStore::BeingOpened),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(NoStore::NotYet),
         lock => Ok(lock.ok()),
     }
 }
