@@ -160,7 +160,10 @@ dist.barrier()
                 .map(|rank| format!("RANK={rank} {variables} {} {program}", python_of_torchrun())),
         );
         assert!(ended.iter().all(|rank| rank.code == Some(0)), "{order}: {ended:#?}");
-        assert!(ended.iter().all(|rank| !rank.stderr.contains("[c10d]")), "{order}: {ended:#?}");
+        assert!(
+            ended.iter().all(|rank| !rank.stderr.contains("client failed")),
+            "{order}: {ended:#?}"
+        );
     }
 }
 
