@@ -129,6 +129,21 @@ fn a_host_that_has_finished_fails_nobody() {
 }
 
 #[test]
+fn a_slow_rank_fails_nobody_once_the_host_has_finished() {
+    let (address, limit) = (format!("127.0.0.1:{}", free_port()), 5 * SHORT);
+    each_rank(4, |rank| {
+        if rank != Rank(0) {
+            drop(connect(&address));
+        }
+        let job = rendezvous(rank, 4).at(&address).unwrap().join(LONG).unwrap();
+        let plan = Request::default().shard(2).resolve(job.cluster()).unwrap();
+        let mesh = job.open(Threads, &plan, &options().heartbeat_limit(limit)).unwrap();
+        thread::sleep(3 * limit * u32::from(rank == Rank(3)));
+        meet(&mesh, "dp_shard").and(mesh.close()).unwrap();
+    });
+}
+
+#[test]
 fn a_store_of_the_first_release_is_refused_by_name() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();

@@ -33,6 +33,7 @@ mod error;
 mod gradients;
 mod health;
 mod join;
+mod nvls;
 mod open;
 mod open_mesh;
 mod options;

@@ -311,7 +311,7 @@ impl<B: Backend> OpenMesh<B> {
         self.shared.is_closed.store(true, Ordering::Release);
         let closed = self.first_failure().and_then(|()| self.shared.engine.close());
         closed.map_err(|error| self.first_failure().err().unwrap_or(error))?;
-        self.shared.context.health.leave();
+        self.shared.context.health.leave(self.shared.context.open_deadline);
         Ok(())
     }
 

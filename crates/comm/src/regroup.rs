@@ -12,7 +12,7 @@ use crate::{
     context,
     error::{BuildError, Result, require},
     health::{Background, Health},
-    route,
+    nvls, route,
 };
 
 /// A mesh that fails to open this often, though it loses no rank, will not open the next time either.
@@ -103,8 +103,8 @@ impl<B: Backend> Reopening<B> {
 }
 
 impl<B: Backend> OpenMesh<B> {
-    /// How often the job has regrouped on its way to this mesh. No two meshes of a job that have
-    /// different ranks share this number.
+    /// How often the job has regrouped on its way to this mesh. A mesh has at most one successor, so
+    /// among those that follow from one opened mesh, each number has one set of ranks.
     pub fn generation(&self) -> u64 {
         self.shared.context.health.generation().number()
     }
@@ -115,6 +115,7 @@ impl<B: Backend> OpenMesh<B> {
     /// The new mesh has the same back end and options. Ranks get new numbers, but keep their
     /// coordinates on all other axes, and so their shards. Buffers stay valid, and hold garbage only
     /// where an unfinished call wrote them. Streams and communicators must be taken anew.
+    /// The new mesh keeps this one's [findings](Self::findings), with the rank numbers they had.
     ///
     /// A collective may have ended on some ranks and failed on others. So ranks should first agree,
     /// on the new mesh, where to resume.
@@ -162,8 +163,11 @@ impl<B: Backend> OpenMesh<B> {
         require(self.shared.context.health.check().is_err(), || {
             ("the mesh has not failed", "regroup only after an error, or call `abort` first")
         })?;
-        let (Some(background), Some(reopening)) = (&self.background, self.reopening.lock().take())
-        else {
+        let Some(background) = &self.background else {
+            return Err(CommError::invalid("this is only a communicator's handle on its mesh")
+                .with_fix("regroup the mesh that was opened"));
+        };
+        let Some(reopening) = self.reopening.lock().take() else {
             return Err(CommError::invalid("this mesh has regrouped already")
                 .with_fix("regroup the mesh that it returned"));
         };
@@ -178,15 +182,23 @@ impl<B: Backend> OpenMesh<B> {
                 Ok(mesh) => {
                     let mut mesh = mesh.owning(background, reopening, self.store_guard.clone());
                     mesh.findings.clone_from(&self.findings);
+                    let (generation, nccl) = (
+                        mesh.shared.context.health.generation(),
+                        mesh.shared.engine.nccl_version(),
+                    );
+                    let reordered = nccl.and_then(|nccl| nvls::after_regrouping(generation, nccl));
+                    mesh.add_findings(reordered.filter(|it| !self.findings.contains(it)));
                     return Ok(Regrouped { mesh, old_ranks });
                 }
                 Err(failure) => failure,
             };
             tracing::warn!(%failure, "the regrouped mesh did not open");
             if attempts == MAX_ATTEMPTS_WITH_THE_SAME_RANKS {
-                return Err(failure);
+                return Err(in_old_ranks(failure, &old_ranks));
             }
-            generation = background.regroup(min_replicas, deadline)?;
+            generation = background
+                .regroup(min_replicas, deadline)
+                .map_err(|error| in_old_ranks(error, &old_ranks))?;
             let kept = generation.old_ranks();
             attempts = if kept.len() == old_ranks.len() { attempts + 1 } else { 1 };
             old_ranks = kept.iter().map(|rank| old_ranks[rank.0 as usize]).collect();
@@ -206,4 +218,23 @@ impl<B: Backend> OpenMesh<B> {
             .with_ranks([self.rank()])
             .during("regroup", "world"))
     }
+}
+
+/// The caller never saw the mesh that `error` is about, so its ranks get the numbers it knows.
+fn in_old_ranks(error: CommError, old_ranks: &[Rank]) -> CommError {
+    let old = |ranks: Vec<Rank>| {
+        Vec::from_iter(ranks.iter().filter_map(|it| old_ranks.get(it.0 as usize).copied()))
+    };
+    let note = format!(
+        "ranks are counted among {}, which had regrouped",
+        rendezvous::name_ranks(old_ranks)
+    );
+    let (at_fault, dead) = (old(error.ranks()), old(error.dead_ranks()));
+    let (behind, unknown) = (old(error.behind_ranks()), old(error.unknown_ranks()));
+    error
+        .with_note(&note)
+        .with_ranks(at_fault)
+        .with_dead(dead)
+        .with_behind(behind)
+        .with_unknown(unknown)
 }

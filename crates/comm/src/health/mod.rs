@@ -21,8 +21,8 @@ use rendezvous::{Generation, Monitor, Voter, block_on, spawn};
 use crate::{CommError, CommErrorKind, error::BuildError, error::Result, route::Route};
 
 const DEPARTED: &str = "dropped its mesh";
-/// How long dropping a failed mesh waits to tell the others that this rank will not regroup.
-const DECLINE_BOUND: Duration = Duration::from_secs(1);
+/// How long dropping a mesh waits to tell the others that this rank has left, or will not regroup.
+const DROP_BOUND: Duration = Duration::from_secs(1);
 
 pub struct Health {
     monitor: Monitor<Position>,
@@ -95,13 +95,13 @@ impl Health {
     }
 
     /// Ends the heartbeat without failing the others, who may be finishing their last collective.
-    pub(crate) fn leave(&self) {
-        block_on(self.monitor.leave());
+    pub(crate) fn leave(&self, patience: Duration) {
+        block_on(self.monitor.leave(patience));
     }
 
     /// Leaves, and fails the mesh on this rank alone.
     pub(crate) fn depart(&self) {
-        self.leave();
+        self.leave(DROP_BOUND);
         self.monitor.stop(self.own_fault(DEPARTED));
     }
 
@@ -158,9 +158,9 @@ impl Drop for Background {
             return;
         }
         self.decline();
-        self.health.leave();
+        self.health.leave(DROP_BOUND);
         if !self.health.monitor.has_left() {
-            let _ = self.successor.get_mut().recv_timeout(DECLINE_BOUND);
+            let _ = self.successor.get_mut().recv_timeout(DROP_BOUND);
         }
     }
 }

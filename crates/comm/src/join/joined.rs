@@ -4,13 +4,13 @@ use std::fmt;
 
 use mesh::{Cluster, ClusterBuilder, Diagnostic, Finding, Plan, Rank};
 use rendezvous::Membership;
-use topo::{Evidence, NcclVersion, Settings, Topology, nvls_rank_order};
-use util::{message, text};
+use topo::{NcclVersion, Topology};
 
 use crate::{
     Backend, CommError, CommErrorKind, OpenMesh, OpenOptions,
     backend::Engine,
     error::{BuildError, Result},
+    nvls,
 };
 
 /// This rank's membership of a job, from [`Rendezvous::join`](crate::Rendezvous::join).
@@ -74,28 +74,7 @@ impl Joined {
         nccl: Option<NcclVersion>,
         topology: Option<&Topology>,
     ) -> Option<Finding> {
-        let orders = self.0.device_orders();
-        if orders.is_empty() {
-            return None;
-        }
-        let mut settings = Settings::of_this_process();
-        if let Some(version) = nccl {
-            settings = settings.nccl(version);
-        }
-        let this_machine =
-            if topology.is_none() { Evidence::this_machine().topology() } else { None };
-        let topology = topology.or(this_machine.as_ref());
-        orders.iter().find_map(|(node, devices)| {
-            let found = nvls_rank_order(&settings, devices, topology)?;
-            let ranks = || self.cluster().ranks_on(*node);
-            let cause = message!(
-                "on the node of ranks {}, {}",
-                text::ranges(ranks()),
-                found.diagnostic().cause()
-            );
-            let diagnostic = found.diagnostic().clone().with_cause(cause).with_ranks(ranks());
-            Some(Finding::from_diagnostic(found.severity(), found.code(), diagnostic))
-        })
+        nvls::rank_order(self.0.device_orders(), self.cluster(), nccl, topology)
     }
 
     /// Checks that every rank has this plan, and opens nothing.

@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    BuildError, CommError, CommErrorKind, Generation, JsonStore, Participant, Result,
-    receipts::patience_after_failure, timing::Timing,
+    BuildError, CommError, CommErrorKind, DEFAULT_HEARTBEAT_LIMIT, Generation, JsonStore,
+    Participant, Result, receipts::patience_after_failure, timing::Timing,
 };
 
 /// Set before any of the next three, so that a healthy mesh needs to watch only this one.
@@ -88,6 +88,8 @@ pub struct Monitor<Position> {
     /// The count of the last heartbeat, and when the next is due.
     beats: Mutex<(u64, Duration)>,
     has_left: AtomicBool,
+    /// A failure that this rank could not yet write to the store.
+    unpublished: Mutex<Option<CommError>>,
 }
 
 impl<Position: Progress> Monitor<Position> {
@@ -110,6 +112,7 @@ impl<Position: Progress> Monitor<Position> {
             explain: Box::new(explain),
             beats: Mutex::default(),
             has_left: AtomicBool::new(false),
+            unpublished: Mutex::new(None),
         }
     }
 
@@ -137,18 +140,20 @@ impl<Position: Progress> Monitor<Position> {
         self.failure.get_or_init(|| error).clone()
     }
 
-    /// Ends the heartbeat of a healthy mesh, so that this rank counts as gone and not as dead.
-    pub async fn leave(&self) {
+    /// Ends the heartbeat of a healthy mesh, so that this rank counts as gone and not as dead. A
+    /// store that is slow gets up to `patience` to take that.
+    pub async fn leave(&self, patience: Duration) {
         if self.failure().is_some() || self.has_left.swap(true, Ordering::AcqRel) {
             return;
         }
-        let (rank, keys) = (self.rank(), self.keys.retry_for(self.timing.limit));
+        let limit = self.timing.limit.min(DEFAULT_HEARTBEAT_LIMIT);
+        let (rank, keys) = (self.rank(), self.keys.retry_for(patience.min(limit)));
         // If the store cannot be told, it has ended or this rank is cut off. Neither can be helped.
         let _ = keys.set(&left_key(rank), &()).await;
         if keys.host().rank() == Some(rank) {
             let _ = announce(&keys, HOST_LEFT, &()).await;
         }
-        self.participant.confirm_reading(&keys, 1, self.timing.limit).await;
+        self.participant.confirm_reading(&keys, 1, limit).await;
         keys.discard(&beat_key(rank)).await;
     }
 
@@ -168,8 +173,24 @@ impl<Position: Progress> Monitor<Position> {
         }
         match announce(&self.keys, FAILURE, &reported).await {
             Ok(first) => self.adopt(if first == reported { error } else { first }).await,
-            // The others will find this rank dead, unless the store is down for them too.
-            Err(_) => self.stop(error),
+            Err(_) => {
+                *self.unpublished.lock() = Some(reported);
+                self.stop(error)
+            }
+        }
+    }
+
+    /// Keeps trying, or the others would take this rank for dead and never hear the cause.
+    async fn publish_late(&self) {
+        let Some(failure) = self.unpublished.lock().take() else { return };
+        let start = self.keys.now();
+        while self.keys.since(start) < self.timing.limit {
+            match announce(&self.keys, FAILURE, &failure).await {
+                Ok(first) => return drop(self.adopt(first).await),
+                Err(error) if !error.dead_ranks().is_empty() => return,
+                Err(_) if self.generation.failure_at_standbys().await.is_some() => return,
+                Err(_) => self.keys.sleep(self.timing.poll).await,
+            }
         }
     }
 
@@ -215,6 +236,6 @@ fn beat_key(rank: Rank) -> String {
     format!("beat/{rank}")
 }
 
-fn left_key(rank: Rank) -> String {
+pub(crate) fn left_key(rank: Rank) -> String {
     format!("left/{rank}")
 }

@@ -69,6 +69,7 @@ impl<Position: Progress> Monitor<Position> {
                 self.keys.sleep(self.timing.poll).await;
             }
         }
+        self.publish_late().await;
     }
 
     fn is_watching(&self) -> bool {
@@ -189,9 +190,11 @@ impl<Position: Progress> Monitor<Position> {
         }
         let stuck = stuck.observe(None, now, &self.timing);
 
-        let host = self.keys.host().rank().filter(|_| !watch.has_host_left);
+        let host = self.keys.host().rank();
         let is_gone = !error.dead_ranks().is_empty();
         let is_lost = match host {
+            // The job is ending, and a call that hangs still has its deadline.
+            Some(_) if watch.has_host_left => false,
             Some(_) => is_gone || outage >= self.timing.fatal_silence(),
             // Such a store may end before the job does, which harms only a rank that waits in vain.
             None => stuck >= self.timing.fatal_silence(),

@@ -9,7 +9,10 @@ use super::{
     CALL, Call, DECISION, Decision, Generation, Readiness, SKIPPED, Stage, Successor, Vote,
     quorum::is_majority, vote_key, voter::Session,
 };
-use crate::{BuildError, CommError, CommErrorKind, JsonStore, Result, name_ranks, timing::Silence};
+use crate::{
+    BuildError, CommError, CommErrorKind, JsonStore, Result, monitor::left_key, name_ranks,
+    timing::Silence,
+};
 
 /// Once no rank votes for this long, the coordinator asks other candidates whether all is decided.
 const QUIET: Duration = Duration::from_secs(1);
@@ -26,11 +29,14 @@ pub(super) struct Coordinator<'a> {
     next_call: Duration,
     /// How many times it has asked another candidate.
     inquiries: usize,
+    has_asked_who_left: bool,
 }
 
 struct Member {
     vote: Option<Vote>,
     silence: Silence,
+    /// It closed or dropped its mesh before the failure.
+    has_left: bool,
     /// It is not waited for.
     is_lost: bool,
 }
@@ -38,6 +44,11 @@ struct Member {
 impl Member {
     fn readiness(&self) -> Option<Readiness> {
         self.vote.as_ref().filter(|_| !self.is_lost).map(|vote| vote.readiness)
+    }
+
+    fn has_declined(&self) -> bool {
+        self.has_left
+            || self.vote.as_ref().is_some_and(|vote| vote.readiness == Readiness::Declined)
     }
 
     fn has_accepted(&self, ballot: usize) -> bool {
@@ -50,8 +61,12 @@ impl<'a> Coordinator<'a> {
     pub fn new(generation: &'a Generation, ballot: usize) -> Self {
         let keys = generation.ballot_keys(ballot);
         let started = keys.now();
-        let member =
-            |_| Member { vote: None, silence: Silence::starting_at(started), is_lost: false };
+        let member = |_| Member {
+            vote: None,
+            silence: Silence::starting_at(started),
+            has_left: false,
+            is_lost: false,
+        };
         Self {
             generation,
             ballot,
@@ -62,18 +77,18 @@ impl<'a> Coordinator<'a> {
             calls_made: 0,
             next_call: Duration::ZERO,
             inquiries: 0,
+            has_asked_who_left: false,
         }
     }
 
     /// Reads the votes once, and acts on them. It may be called again after an error.
     pub async fn step(&mut self, session: &Session<'_>) -> Result<()> {
         self.call_if_due().await?;
-        let must_resign =
-            session.readiness() == Readiness::Declined || self.keys.has(SKIPPED).await?;
-        if must_resign {
-            return self.enter(Stage::Resigned).await;
-        }
         self.read_votes(&session.dead).await?;
+        if session.readiness() == Readiness::Declined || self.keys.has(SKIPPED).await? {
+            let declined = self.ranks_where(Member::has_declined).into_iter().collect();
+            return self.enter(Stage::Resigned(declined)).await;
+        }
         match self.stage.clone() {
             Stage::Collecting => self.collect().await,
             Stage::Proposed(proposal) if self.has_majority(|it| it.has_accepted(self.ballot)) => {
@@ -83,11 +98,29 @@ impl<'a> Coordinator<'a> {
                 let ballot = self.ballot;
                 self.fail_unless_majority(|it| !it.is_lost || it.has_accepted(ballot)).await
             }
-            Stage::Resigned | Stage::Failed(_) => Ok(()),
+            Stage::Resigned(_) | Stage::Failed(_) => Ok(()),
+        }
+    }
+
+    /// Once, for the ranks that are still awaited after a while. The failed mesh's store may be gone.
+    async fn find_ranks_that_left(&mut self) {
+        if self.has_asked_who_left || self.keys.since(self.started) < QUIET {
+            return;
+        }
+        self.has_asked_who_left = true;
+        let mesh_keys = self.generation.participant.keys();
+        let host = mesh_keys.host().rank();
+        if host.is_some_and(|host| self.members[host.0 as usize].readiness().is_none()) {
+            return;
+        }
+        for rank in self.ranks_where(|member| member.vote.is_none() && !member.is_lost) {
+            let Ok(has_left) = mesh_keys.has(&left_key(rank)).await else { return };
+            self.members[rank.0 as usize].has_left = has_left;
         }
     }
 
     async fn collect(&mut self) -> Result<()> {
+        self.find_ranks_that_left().await;
         let has_voted = |member: &Member| member.readiness().is_some();
         if self.generation.needs_majority() && !self.has_majority(has_voted) {
             self.ask_another_candidate().await?;
@@ -121,7 +154,7 @@ impl<'a> Coordinator<'a> {
             // A rank that was taken for dead, but votes, is alive.
             member.is_lost = match &vote {
                 Some(vote) => vote.readiness == Readiness::Declined,
-                None => dead.contains(&rank),
+                None => dead.contains(&rank) || member.has_left,
             };
             member.is_lost |= closed.contains(&rank) || silence >= timing.fatal_silence();
             member.vote = vote;
@@ -202,9 +235,13 @@ impl<'a> Coordinator<'a> {
             return Ok(());
         }
         let lost = self.ranks_where(|member| !may_count(member));
+        let have_all_left = lost.iter().all(|rank| self.members[rank.0 as usize].has_declined());
+        let doubt = match have_all_left {
+            true => "they have dropped their meshes, and so cannot vote",
+            false => "they may only be cut off, and be going on by themselves",
+        };
         let cause = format!(
-            "the mesh has lost {}, which make up half of its {} or more; they may only be cut off, \
-            and be going on by themselves",
+            "the mesh has lost {}, which make up half of its {} or more; {doubt}",
             name_ranks(&lost),
             counted(self.generation.plan().cluster().nodes(), "node"),
         );

@@ -126,21 +126,17 @@ impl Generation {
         if !self.needs_majority() || !self.can_regroup() {
             return None;
         }
-        self.ballot_keys(self.first_begun_ballot(0).await?).peek(BEGUN).await.ok()?
-    }
-
-    /// The first ballot from `from` on that has a voter, or whose store knows the decision.
-    pub(super) async fn first_begun_ballot(&self, from: usize) -> Option<usize> {
-        for ballot in from..self.candidates.len() {
-            let has_begun = match self.ballot_keys(ballot).has(BEGUN).await {
-                Ok(false) => self.keys_at(ballot).has(DECISION).await,
-                answer => answer,
-            };
-            if has_begun == Ok(true) {
-                return Some(ballot);
+        for ballot in 0..self.candidates.len() {
+            if let Ok(Some(failure)) = self.ballot_keys(ballot).peek(BEGUN).await {
+                return Some(failure);
             }
         }
         None
+    }
+
+    /// Whether `ballot` has a voter, or its store knows the decision.
+    pub(super) async fn has_begun(&self, ballot: usize) -> Result<bool> {
+        Ok(self.ballot_keys(ballot).has(BEGUN).await? || self.keys_at(ballot).has(DECISION).await?)
     }
 
     pub(super) fn ballot_keys(&self, ballot: usize) -> JsonStore {
@@ -179,7 +175,7 @@ impl Generation {
         let ranks = (0..self.participant.world).map(Rank);
         let out = Vec::from_iter(ranks.filter(|&rank| dropped.contains(&self.replica_of(rank))));
         let cause = format!(
-            "the job goes on without {}, since the replica of rank {} has lost a rank",
+            "the job goes on without {}, since rank {} or another of its replica was lost, paused or late",
             name_ranks(&out),
             self.participant.rank
         );

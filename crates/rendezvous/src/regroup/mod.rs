@@ -21,7 +21,7 @@ use mesh::Rank;
 use serde::{Deserialize, Serialize};
 pub use voter::Voter;
 
-use crate::{CommError, Result};
+use crate::{CommError, Result, rank_set::RankSet};
 
 /// Among the generation's keys, at any candidate's store.
 const DECISION: &str = "decision";
@@ -75,8 +75,8 @@ struct Call {
 enum Stage {
     Collecting,
     Proposed(Decision),
-    /// The ranks should try the next ballot.
-    Resigned,
+    /// The ranks should try the next ballot, and need not wait there for these, which have declined.
+    Resigned(RankSet),
     /// The ranks that can hear this are too few, and should stop.
     Failed(CommError),
 }

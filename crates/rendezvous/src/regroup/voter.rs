@@ -133,6 +133,8 @@ impl Session<'_> {
         let is_own = candidate == generation.participant.rank;
         let mut coordinator = is_own.then(|| Coordinator::new(generation, ballot));
         let mut silence = Silence::starting_at(keys.now());
+        let mut unheard =
+            BTreeSet::from_iter(generation.candidates[ballot + 1..].iter().map(|it| it.rank));
         self.next_vote = Duration::ZERO;
         loop {
             let step = self.step(ballot, &keys, coordinator.as_mut()).await;
@@ -155,12 +157,14 @@ impl Session<'_> {
                 return Ending::Stopped(error);
             }
             let silence = silence.observe(count, keys.now(), &timing);
-            if silence >= timing.fatal_silence() {
+            if silence >= timing.fatal_silence().saturating_add(SUSPECT_PATIENCE) && !is_own {
+                // Those have been silent as long, so a lost rack costs one limit and not one for each node.
+                self.dead.append(&mut unheard);
                 self.dead.insert(candidate);
             }
             let may_skip = !is_own && silence >= SUSPECT_PATIENCE;
             if may_skip
-                && (self.has_lost_a_rank(candidate) || self.have_others_passed(ballot).await)
+                && (self.has_lost_a_rank(candidate) || self.look_ahead(ballot, &mut unheard).await)
             {
                 self.skipped.push(ballot);
                 return Ending::Resigned;
@@ -200,7 +204,10 @@ impl Session<'_> {
             self.tell_skipped().await;
         }
         Ok(match call {
-            Some(Call { stage: Stage::Resigned, .. }) => Break(Ending::Resigned),
+            Some(Call { stage: Stage::Resigned(declined), .. }) => {
+                self.dead.extend(declined.to_vec());
+                Break(Ending::Resigned)
+            }
             Some(Call { stage: Stage::Failed(error), .. }) => Break(Ending::Stopped(error)),
             call => Continue(call.map(|call| call.count)),
         })
@@ -265,11 +272,28 @@ impl Session<'_> {
         }
     }
 
-    /// A rank that learnt of the failure late, or missed the decision, must catch up. Otherwise it
-    /// would be taken for dead itself.
-    async fn have_others_passed(&mut self, ballot: usize) -> bool {
-        if self.latest_begun <= ballot {
-            self.latest_begun = self.generation.first_begun_ballot(ballot + 1).await.unwrap_or(0);
+    /// Looks at the later candidates while the one of `ballot` is silent, and takes those that live
+    /// out of `unheard`. Returns whether other ranks have moved on: a rank that learnt of the failure
+    /// late, or missed the decision, must catch up or it would be taken for dead itself.
+    async fn look_ahead(&mut self, ballot: usize, unheard: &mut BTreeSet<Rank>) -> bool {
+        let generation = self.generation;
+        for (other, candidate) in generation.candidates.iter().enumerate().skip(ballot + 1) {
+            if self.latest_begun > ballot {
+                break;
+            }
+            let has_begun = generation.has_begun(other).await;
+            if has_begun == Ok(true) {
+                self.latest_begun = other;
+            }
+            let is_alive = match generation.needs_majority() {
+                true => has_begun.is_ok(),
+                false => {
+                    generation.ballot_keys(ballot).has(&vote_key(candidate.rank)).await != Ok(false)
+                }
+            };
+            if is_alive {
+                unheard.remove(&candidate.rank);
+            }
         }
         self.latest_begun > ballot
     }

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::world::{Connection, Fault, Network, Process, Shared, World};
 use crate::{
-    BuildError, CheckIn, CommError, Generation, JsonStore, Monitor, Participant, Phase, Progress,
-    RankState, RankStatus, Result, Voter,
+    BuildError, CheckIn, CommError, CommErrorKind, Generation, JsonStore, Monitor, Participant,
+    Phase, Progress, RankState, RankStatus, Result, Voter,
     agree::{Field, Proposal},
     candidates,
     runtime::Pending,
@@ -48,6 +48,8 @@ pub struct Setup {
     /// Whether the job goes on from agreeing to opening a mesh.
     pub opens: bool,
     pub odd_rank: Option<u32>,
+    /// This rank fails the first mesh as soon as the first fault has struck.
+    pub aborting_rank: Option<u32>,
     pub started_twice: Option<u32>,
     /// An earlier job at the same store is killed after this many requests.
     pub earlier_job: Option<u64>,
@@ -278,7 +280,7 @@ impl Running {
         });
 
         let Err(error) = self.take_steps(&generation, &monitor).await else {
-            monitor.leave().await;
+            monitor.leave(LIMIT).await;
             return Ok(None);
         };
         let failure = monitor.fail(error).await;
@@ -322,10 +324,22 @@ impl Running {
             if outcome? {
                 break;
             }
+            if generation.number() == 0
+                && self.job.setup.aborting_rank == Some(self.participant.rank.0)
+            {
+                return Err(self.abort_after_the_fault().await);
+            }
             self.participant.keys().sleep(Duration::from_millis(400)).await;
             self.dawdle().await;
         }
         Ok(())
+    }
+
+    async fn abort_after_the_fault(&self) -> CommError {
+        while !self.job.world.lock().faults.is_empty() {
+            self.participant.keys().sleep(Duration::from_millis(50)).await;
+        }
+        CommError::new(CommErrorKind::RankFailed, "aborted").with_ranks([self.participant.rank])
     }
 
     async fn dawdle(&self) {

@@ -18,7 +18,7 @@ use world::{FOREVER, Fault, FaultKind, Network};
 
 use crate::CommErrorKind;
 
-const TESTS: u64 = 5;
+const TESTS: u64 = 7;
 /// No rank waits this long unless it waits out a deadline.
 const LONG: Duration = Duration::from_secs(600);
 
@@ -69,6 +69,7 @@ fn usual(random: &mut Rng, nodes: u32) -> Setup {
         slowness: random.choice([Duration::ZERO, LIMIT / 4, 2 * LIMIT]).unwrap(),
         opens: true,
         odd_rank: None,
+        aborting_rank: None,
         started_twice: None,
         earlier_job: has_leftovers.then(|| random.u64(..150)),
     }
@@ -125,7 +126,10 @@ impl Run {
     }
 
     fn victims(&self) -> BTreeSet<u32> {
-        self.setup.faults.iter().flat_map(|fault| &fault.victims).map(|&it| it as u32).collect()
+        let is_lasting =
+            |fault: &&Fault| !matches!(fault.kind, FaultKind::Pause(time) if time < LIMIT);
+        let lasting = self.setup.faults.iter().filter(is_lasting);
+        lasting.flat_map(|fault| &fault.victims).map(|&it| it as u32).collect()
     }
 
     fn check_all_end_alike(&self, expected: Option<CommErrorKind>) -> Result<(), String> {
@@ -238,4 +242,38 @@ fn no_delay_or_fault_gives_two_answers_or_two_memberships() {
         setup
     };
     for_each_seed(4, choose, |_| Ok(()));
+}
+
+#[test]
+fn an_abort_while_the_store_is_slow_costs_no_rank() {
+    let choose = |random: &mut Rng| {
+        let nodes = random.u32(2..=4);
+        let mut setup = usual(random, nodes);
+        let host = random.usize(..setup.world() as usize);
+        setup.store = random.choice([StoreKind::Ours(host), StoreKind::Torchrun(host)]).unwrap();
+        setup.earlier_job = None;
+        setup.aborting_rank = Some(random.u32(..setup.world()));
+        let pause = short_pause(random, &setup);
+        setup.faults.push(Fault { waits_for_open: true, victims: vec![host], ..pause });
+        setup
+    };
+    for_each_seed(5, choose, Run::check_whole_replicas_go_on);
+}
+
+#[test]
+fn the_loss_of_many_nodes_at_once_costs_no_more_than_that_of_two() {
+    let choose = |random: &mut Rng| {
+        let mut setup = Setup { ranks_per_node: 1, shard: 1, ..usual(random, 11) };
+        let host = random.usize(..11);
+        setup.store = random.choice([StoreKind::Outside, StoreKind::Ours(host)]).unwrap();
+        (setup.deadline, setup.slowness, setup.earlier_job) = (3 * LIMIT, Duration::ZERO, None);
+        setup.network.longest_latency = Duration::from_millis(1);
+        let kind =
+            random.choice([FaultKind::Kill, FaultKind::Pause(FOREVER), FaultKind::CutOff]).unwrap();
+        let first = random.usize(..3);
+        let (after_requests, victims) = (some_count(random, 8), (first..first + 5).collect());
+        setup.faults.push(Fault { after_requests, waits_for_open: true, victims, kind });
+        setup
+    };
+    for_each_seed(6, choose, Run::check_whole_replicas_go_on);
 }
