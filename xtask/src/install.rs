@@ -49,7 +49,7 @@ fn cargo(folder: &Path, args: &str) -> Command {
 fn unpack_packages(home: &Path) -> Result<Vec<(String, PathBuf)>> {
     let archives = shell::target().join("install/package");
     let _ = fs::remove_dir_all(&archives);
-    let args = "package --workspace --allow-dirty --exclude xtask --exclude meshplan-tests --exclude nccl-double";
+    let args = "package --workspace --allow-dirty --exclude xtask --exclude meshplan-tests --exclude nccl-double --exclude meshplan-python";
     shell::run(&mut cargo(&shell::root(), args))?;
     let mut packages = Vec::new();
     for archive in fs::read_dir(archives)? {

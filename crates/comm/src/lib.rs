@@ -62,5 +62,7 @@ pub use open_mesh::OpenMesh;
 pub use options::{CommunicatorOptions, OpenOptions};
 pub use proof::Proof;
 pub use regroup::{RegroupOptions, Regrouped};
+#[doc(hidden)]
+pub use rendezvous::Interrupt;
 pub use rendezvous::{FolderStore, MemoryStore, Store};
 pub use stream::{Stream, Work};

@@ -61,3 +61,11 @@ impl Batch {
             .with_size("grad_accum", stated.accum))
     }
 }
+
+impl Training {
+    /// The micro-batch and the accumulation steps on `dp` data-parallel ranks.
+    #[doc(hidden)]
+    pub fn batch_on(&self, dp: u32) -> Result<(u32, u32), CostError> {
+        Batch::of(self, dp).map(|batch| (batch.micro, batch.accum))
+    }
+}

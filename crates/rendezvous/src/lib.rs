@@ -22,6 +22,7 @@
 pub mod agree;
 mod error;
 mod exchange;
+mod interrupt;
 mod join;
 mod monitor;
 mod participant;
@@ -37,6 +38,7 @@ mod timing;
 
 pub use error::{BuildError, CommError, CommErrorKind, Phase, Result, name_ranks, on_hosts};
 pub use exchange::{CheckIn, Exchange};
+pub use interrupt::Interrupt;
 pub use join::{Machine, Membership, MpiBootstrap, StoreGuard, StoreLocation, join};
 pub use monitor::{Death, Monitor, Progress, RankState, RankStatus};
 pub use participant::Participant;

@@ -106,6 +106,19 @@ impl Joined {
         self.0.agree(plan)
     }
 
+    /// As [`agree`](Self::agree), for a plan whose ranks need not be these processes. The named
+    /// `properties` must be alike too.
+    #[doc(hidden)]
+    pub fn agree_with(&self, plan: &Plan, properties: &[(&str, String)]) -> Result<()> {
+        self.0.agree_with(plan, properties)
+    }
+
+    /// Every rank calls it, and gets the host and the port at which it reaches rank 0's `port`.
+    #[doc(hidden)]
+    pub fn share_port(&self, port: u16) -> Result<(String, u16)> {
+        self.0.share_port(port)
+    }
+
     /// Waits at the store until every rank has called it.
     ///
     /// # Errors

@@ -8,7 +8,7 @@ use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 pub use joined::Joined;
 use launch::Launch;
 use mesh::Request;
-use rendezvous::{Machine, MpiBootstrap, StoreLocation};
+use rendezvous::{Interrupt, Machine, MpiBootstrap, StoreLocation};
 
 use crate::{Backend, CommError, OpenMesh, OpenOptions, Store, error::Result};
 
@@ -35,6 +35,7 @@ pub struct Rendezvous {
     launch: Launch,
     location: Option<StoreLocation>,
     chosen_device: Option<u32>,
+    interrupt: Interrupt,
 }
 
 impl Rendezvous {
@@ -48,7 +49,7 @@ impl Rendezvous {
 
     /// As the rank that `launch` describes.
     pub fn new(launch: Launch) -> Self {
-        Self { launch, location: None, chosen_device: None }
+        Self { launch, location: None, chosen_device: None, interrupt: Interrupt::default() }
     }
 
     /// Meets where `place` says, in the form of `MESHPLAN_STORE`: `HOST:PORT` for a store that a
@@ -71,16 +72,28 @@ impl Rendezvous {
         Self { location: Some(StoreLocation::Given(Arc::new(store))), ..self }
     }
 
+    /// Reports this CUDA ordinal as the rank's, in place of the launcher's.
+    #[doc(hidden)]
+    pub fn chosen_device(self, ordinal: Option<u32>) -> Self {
+        Self { chosen_device: ordinal, ..self }
+    }
+
+    /// Lets another thread end the waits of the join, and of the `Joined` that it returns.
+    #[doc(hidden)]
+    pub fn interrupted_by(self, interrupt: Interrupt) -> Self {
+        Self { interrupt, ..self }
+    }
+
     /// Waits up to `deadline` for every rank, and learns which node and NVLink domain each is on.
     ///
     /// # Errors
     /// The variables name no place to meet, the store is out of reach, or a rank is missing, is
     /// claimed twice, or has another world size. All ranks that came get the same error.
     pub fn join(self, deadline: Duration) -> Result<Joined> {
-        let Self { launch, location, chosen_device } = self;
+        let Self { launch, location, chosen_device, interrupt } = self;
         let _span = tracing::info_span!("join", rank = launch.rank().0).entered();
         let machine = Machine::this(&launch, chosen_device, nvlink_domain::of_this_machine());
-        rendezvous::join(launch, location, machine, MPI_BOOTSTRAP, deadline).map(Joined)
+        rendezvous::join(launch, location, machine, MPI_BOOTSTRAP, deadline, &interrupt).map(Joined)
     }
 }
 

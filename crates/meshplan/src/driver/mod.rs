@@ -6,6 +6,9 @@
 
 mod backend;
 #[cfg(feature = "comm")]
+#[doc(hidden)]
+pub mod framework;
+#[cfg(feature = "comm")]
 mod outcome;
 #[cfg(feature = "comm")]
 mod probe;

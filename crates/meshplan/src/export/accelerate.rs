@@ -3,18 +3,15 @@
 use mesh::{Finding, Plan, Rank, Severity};
 use util::{key, message, setting, text};
 
-use super::{Export, ExportError, Target, source, standard};
+use super::{Export, ExportError, Target, source, standard, tables};
 
 pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
     let mut findings = standard::check_degrees_suffice(plan, Target::Accelerate)?;
-    check_degrees(plan)?;
+    let tables::Accelerate { reshard_after_forward, degrees } = tables::accelerate(plan)?;
     check_placement(plan)?;
     let cluster = plan.cluster();
-    let size = |name| standard::size(plan, name);
 
-    // accelerate's FSDP needs a shard group of two or more. Without one, its DDP runs the same plan.
-    let sharded = size("dp_shard_cp") > 1;
-    let kind = match (sharded, cluster.world()) {
+    let kind = match (reshard_after_forward.is_some(), cluster.world()) {
         (true, _) => "FSDP",
         (false, 1) => "\"NO\"",
         (false, _) => "MULTI_GPU",
@@ -44,20 +41,20 @@ pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
             format!("on node N, counted from 0, run `accelerate launch{flags}`"),
         ));
     }
-    if sharded {
+    if let Some(reshard) = reshard_after_forward {
         lines.extend([
             "fsdp_config:".to_owned(),
             "  fsdp_version: 2".to_owned(),
-            format!("  fsdp_reshard_after_forward: {}", !standard::keeps_parameters(plan)),
+            format!("  fsdp_reshard_after_forward: {reshard}"),
             "  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP".to_owned(),
             "  fsdp_state_dict_type: SHARDED_STATE_DICT".to_owned(),
             "  fsdp_cpu_ram_efficient_loading: false".to_owned(),
         ]);
     }
-    if sharded || size("tp") > 1 {
+    if !degrees.is_empty() {
         lines.push("parallelism_config:".to_owned());
-        let degree = |axis| format!("  parallelism_config_{axis}_size: {}", size(axis));
-        lines.extend(["dp_replicate", "dp_shard", "cp", "tp"].map(degree));
+        let line = |(axis, size)| format!("  parallelism_config_{axis}_size: {size}");
+        lines.extend(degrees.into_iter().map(line));
     }
     let text = format!(
         "# {}\n# accelerate launch --config_file FILE{flags} train.py\n{}\n",
@@ -67,7 +64,7 @@ pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
     Ok(Export { text, findings })
 }
 
-fn check_degrees(plan: &Plan) -> Result<(), ExportError> {
+pub(super) fn check_degrees(plan: &Plan) -> Result<(), ExportError> {
     let size = |name| standard::size(plan, name);
     for (axis, kind) in [("pp", "pipeline"), ("ep", "expert")] {
         if size(axis) > 1 {

@@ -17,6 +17,8 @@ mod python;
 mod sbatch;
 mod source;
 mod standard;
+#[doc(hidden)]
+pub mod tables;
 mod torch;
 mod torchtitan;
 

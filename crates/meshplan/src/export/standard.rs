@@ -1,7 +1,7 @@
 //! The axes of a strategy. torchtitan and accelerate lay these out themselves from the degrees, so
 //! they can express only some plans.
 
-use mesh::{Axis, Finding, Mesh, MeshError, Plan, Rank, Strategy};
+use mesh::{Axis, Finding, Plan, Rank, Strategy};
 use util::{Message, key, message, setting};
 
 use super::{ExportError, Target, omitted};
@@ -11,12 +11,6 @@ const AXES: [&str; 5] = ["pp", "dp_replicate", "dp_shard", "cp", "tp"];
 /// The size of one of a strategy's axes or views.
 pub(super) fn size(plan: &Plan, name: &str) -> u32 {
     plan.axis(name).map_or(1, Axis::size)
-}
-
-/// A strategy's mesh with `edp_shard` and `ep` in place of the axes that they are carved from.
-pub(super) fn expert_mesh(plan: &Plan) -> Result<Mesh, MeshError> {
-    let pooled = plan.mesh().flatten("pool", ["dp_shard", "cp", "tp"])?;
-    pooled.unflatten("pool", ["edp_shard", "ep"].map(|name| (name, size(plan, name))))
 }
 
 /// Whether parameters stay gathered from the forward pass to the backward pass.

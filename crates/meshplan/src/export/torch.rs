@@ -1,65 +1,42 @@
 //! A module that builds PyTorch's `DeviceMesh`.
 
-use mesh::{Axis, Finding, Mesh, MeshError, Plan, Severity, Strategy};
+use mesh::{Finding, Plan, Severity};
 use util::text;
 
-use super::{Export, ExportError, python, source::string, standard};
+use super::{
+    Export, ExportError, python,
+    source::string,
+    standard,
+    tables::{self, Layout},
+};
 
 pub(super) fn export(plan: &Plan) -> Result<Export, ExportError> {
     let mut constants = python::mesh(plan)?;
     let strategy = plan.strategy().map_or("None".to_owned(), |strategy| string(strategy.name()));
     let dedicated =
         plan.dedicated().map(|(label, axis)| format!("{}: {}", string(label), string(axis)));
+    let layouts = tables::torch_layouts(plan).map_err(ExportError::of_mesh)?;
+    let layouts = layouts.iter().map(|Layout { names, mesh }| {
+        let sizes = python::sizes(plan, names.iter().map(String::as_str));
+        format!("({sizes}, {})", python::regrouped_ranks(plan, mesh))
+    });
     constants.extend([
         format!("STRATEGY: str | None = {strategy}"),
         "# The same ranks regrouped, so that each view is an axis of some mesh.".into(),
-        format!(
-            "LAYOUTS: list[tuple[dict[str, int], list[int]]] = [{}]",
-            python::lines(layouts(plan).map_err(ExportError::of_mesh)?)
-        ),
+        format!("LAYOUTS: list[tuple[dict[str, int], list[int]]] = [{}]", python::lines(layouts)),
         format!("DEDICATED: dict[str, str] = {{{}}}", python::lines(dedicated)),
     ]);
+    let template = include_str!("templates/torch.py.in").replace("@MESHES@", shared_source());
     Ok(Export {
-        text: python::module(include_str!("templates/torch.py.in"), plan, &constants),
+        text: python::module(&template, plan, &constants),
         findings: sorted_groups(plan).into_iter().chain(fsdp1_shard_size_one(plan)).collect(),
     })
 }
 
-/// Meshes in which each view is an axis, beside the axes that it is used with. The exported module
-/// takes a view from the first layout that has it. FSDP's layouts come first, because PyTorch needs
-/// all meshes that shard one tensor to list the ranks alike.
-fn layouts(plan: &Plan) -> Result<Vec<String>, MeshError> {
-    let mesh = plan.mesh();
-    let layout = |mesh: &Mesh, names: &[&str]| {
-        let ordered = mesh.permute(names.iter().filter(|name| mesh.axis(name).is_ok()))?;
-        let sizes = python::sizes(plan, names.iter().copied());
-        Ok::<_, MeshError>(format!("({sizes}, {})", python::regrouped_ranks(plan, &ordered)))
-    };
-    let mut layouts = Vec::new();
-    if let Some(strategy) = plan.strategy() {
-        let sharded = mesh.flatten("dp_shard_cp", ["dp_shard", "cp"])?;
-        let dp = mesh.flatten("dp", ["dp_replicate", "dp_shard"])?;
-        let loss = mesh.flatten("loss", ["dp_replicate", "dp_shard", "cp"])?;
-        let experts = standard::expert_mesh(plan)?;
-        let edp = experts.flatten("edp", ["dp_replicate", "edp_shard"])?;
-        if strategy == Strategy::Replicate {
-            // FSDP2 replicates only over the first of two axes, and `dp_shard` has size 1 here.
-            layouts.push(layout(&loss, &["pp", "loss", "dp_shard", "tp"])?);
-            layouts.push(layout(&edp, &["pp", "edp", "dp_shard", "ep"])?);
-        }
-        layouts.extend([
-            layout(&sharded, &["pp", "dp_replicate", "dp_shard_cp", "tp"])?,
-            layout(&experts, &["pp", "dp_replicate", "edp_shard", "ep"])?,
-            layout(&dp, &["pp", "dp", "cp", "tp"])?,
-            layout(&loss, &["pp", "loss", "tp"])?,
-            layout(&edp, &["pp", "edp", "ep"])?,
-        ]);
-    }
-    for (view, parts) in plan.added_views() {
-        let merged = mesh.flatten(view, parts)?;
-        layouts.push(layout(&merged, &merged.axes().iter().map(Axis::name).collect::<Vec<_>>())?);
-    }
-    Ok(layouts)
+/// What the export has in common with the Python package, which holds a link to that file.
+fn shared_source() -> &'static str {
+    let source = include_str!("templates/torch_meshes.py");
+    source.split_once("# The export has all below this line.").map_or(source, |it| it.1).trim()
 }
 
 fn sorted_groups(plan: &Plan) -> Option<Finding> {
@@ -77,7 +54,7 @@ fn sorted_groups(plan: &Plan) -> Option<Finding> {
                  sorts a group's ranks unless told not to",
                 unsorted.join(", ")
             ),
-            "take every group from the exported module, which passes `sort_ranks=False`; \
+            "take every group from the exported module, which keeps their order; \
              `DeviceMesh(…)` and `_flatten` would put the shards in another order",
         )
     })

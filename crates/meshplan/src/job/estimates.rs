@@ -22,6 +22,18 @@ impl Job {
         self.workload_with(&self.training(), cluster).map_err(|error| self.locate(error))
     }
 
+    /// Replaces `[model]` with the text of a Hugging Face config.json. It is not saved with the job.
+    #[doc(hidden)]
+    pub fn set_model_config(&mut self, json: String) {
+        (self.model_config, self.file.model) = (Some(json), None);
+    }
+
+    /// The micro-batch and the accumulation steps that `[training]` gives on `dp` data-parallel ranks.
+    #[doc(hidden)]
+    pub fn batch_on(&self, dp: u32) -> Result<(u32, u32), JobError> {
+        self.training().batch().batch_on(dp).map_err(|error| self.locate(error))
+    }
+
     fn training(&self) -> TrainingTable {
         self.file.training.clone().unwrap_or_default()
     }
@@ -31,7 +43,14 @@ impl Job {
         training: &TrainingTable,
         cluster: &Cluster,
     ) -> Result<Workload, Diagnostic> {
-        let model = self.file.model.clone().unwrap_or_default().model(&self.folder)?;
+        let model = match (&self.model_config, &self.file.model) {
+            (Some(config), None) => cost::Model::from_config(config)?,
+            (Some(_), Some(_)) => {
+                let fix = "give the model as a config object or by its keys, but not both";
+                return Err(Diagnostic::new("the model is given twice").with_fix(fix));
+            }
+            (None, table) => table.clone().unwrap_or_default().model(&self.folder)?,
+        };
         Ok(Workload::new(model, training.training()?, self.hardware(cluster)?)?)
     }
 

@@ -70,6 +70,8 @@ pub struct Job {
     folder: PathBuf,
     /// What the key `topology` names, once it has been read.
     topology: OnceLock<Result<Topology, Diagnostic>>,
+    /// A config.json that a front end was given as text, in place of `[model]`.
+    model_config: Option<String>,
     /// Keys whose values no longer come from the source.
     overridden: Vec<String>,
 }
@@ -131,7 +133,8 @@ impl Job {
 
     /// Another job, whose paths start from the same folder.
     fn rewritten(&self, file: JobFile) -> Self {
-        Self { file, folder: self.folder.clone(), ..Self::default() }
+        let (folder, model_config) = (self.folder.clone(), self.model_config.clone());
+        Self { file, folder, model_config, ..Self::default() }
     }
 
     /// Whether it carries a fingerprint, which the plan must match.

@@ -169,6 +169,18 @@ impl ModelTable {
 }
 
 impl TrainingTable {
+    /// Only the batch, which needs no sequence length.
+    pub fn batch(&self) -> Training {
+        set_counts(
+            Training::new(1),
+            [
+                (self.micro_batch, Training::micro_batch),
+                (self.grad_accum, Training::grad_accum),
+                (self.global_batch, Training::global_batch),
+            ],
+        )
+    }
+
     pub fn training(&self) -> Result<Training, Diagnostic> {
         let Some(Count(seq_len)) = self.seq_len else {
             let fix = message!("set {}, in tokens", key("seq_len"));

@@ -137,9 +137,16 @@ impl Exchange<'_> {
             is_replaced = announced.is_some_and(|announced| announced != session);
             refusal = keys.peek(REFUSAL).await?;
             Ok(match is_substitute {
-                _ if is_replaced || refusal.is_some() => true,
+                _ if is_replaced || refusal.is_some() || keys.failure().is_some() => true,
                 true => keys.since(leading_since) >= self.substitute_window(),
-                false => self.elapsed() >= self.deadline || keys.has(DEADLINE_PASSED).await?,
+                false => {
+                    self.elapsed() >= self.deadline
+                        || keys.has(DEADLINE_PASSED).await?
+                        || matches!(
+                            keys.peek(OUTCOME).await?,
+                            Some(Outcome::<Rules::Answer>::Decided(_))
+                        )
+                }
             })
         };
         collector.collect(self.wait_for_duplicates, stop).await?;
@@ -147,11 +154,12 @@ impl Exchange<'_> {
             return Ok(None);
         }
         self.keys.remove(SESSION).await?;
-        let proposal = match refusal {
-            Some(Refusal { rank, host, release }) => {
+        let proposal = match (keys.failure(), refusal) {
+            (Some(interrupted), _) => Err(interrupted),
+            (None, Some(Refusal { rank, host, release })) => {
                 Err(other_release(Rank(rank), host.as_deref(), Some(&release)))
             }
-            None => self.verdict(&mut collector, &keys, rules, is_substitute).await,
+            (None, None) => self.verdict(&mut collector, &keys, rules, is_substitute).await,
         };
         Ok(match keys.decide(OUTCOME, Outcome::Decided(proposal)).await? {
             Outcome::Decided(outcome) => Some((keys, outcome)),
@@ -200,6 +208,13 @@ impl Exchange<'_> {
                     }
                     None => {}
                 }
+            }
+            if let Some(interrupted) = self.keys.failure() {
+                if let Some(Attended { keys, .. }) = attended {
+                    keys.set_if_absent(OUTCOME, &Outcome::<()>::Decided(Err(interrupted.clone())))
+                        .await?;
+                }
+                return Err(interrupted);
             }
             if self.elapsed() >= limit {
                 return match latest.filter(|session| !session.is_of_this_release()) {

@@ -16,8 +16,8 @@ use twox_hash::XxHash64;
 use util::text::quoted;
 
 use crate::{
-    BuildError, CommError, CommErrorKind, FolderStore, JsonStore, Result, StoreLocation, block_on,
-    candidates,
+    BuildError, CommError, CommErrorKind, FolderStore, Interrupt, JsonStore, Result, StoreLocation,
+    block_on, candidates,
     receipts::Receipts,
     store::StoreHost,
     tcp::{Connection, Endpoint, Host, Server, ServerKind, StandbyAddress, TcpStore, Token},
@@ -60,12 +60,13 @@ impl StoreGuard {
         host_name: &str,
         mpi: Option<MpiBootstrap>,
         deadline: Duration,
+        interrupt: &Interrupt,
     ) -> Result<(Self, JsonStore)> {
         let job = launch.contact().job_id.as_deref().unwrap_or_default();
         let token: Token = XxHash64::oneshot(0, job.as_bytes());
         let own = Host { rank: launch.rank(), name: host_name.to_owned() };
         let find = |address, ports, token| {
-            let endpoint = Endpoint { address, ports, token };
+            let endpoint = Endpoint { address, ports, token, interrupt: interrupt.clone() };
             let connection = endpoint.find(&own, launch.world(), deadline)?;
             Result::Ok(on_tcp(connection, endpoint.is_loopback()))
         };
@@ -117,6 +118,22 @@ impl StoreGuard {
             && start.elapsed() < patience
         {
             thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// How other ranks reach this one: by the address from which it reaches the store, else by its host
+    /// name. `None` on the store's own host, which each rank knows by an address of its own.
+    pub(super) fn own_address(&self) -> Option<String> {
+        let Held::Tcp(tcp) = &self.held else { return Some(self.own.name.clone()) };
+        tcp.store.outward_address().map(|ip| ip.to_string())
+    }
+
+    /// What another rank's [`own_address`](Self::own_address) is from here.
+    pub(super) fn resolve_address(&self, theirs: Option<String>) -> String {
+        match (theirs, &self.held) {
+            (None, Held::Tcp(tcp)) => tcp.store.address.ip().to_canonical().to_string(),
+            (Some(other), _) if other != self.own.name => other,
+            _ => "localhost".to_owned(),
         }
     }
 

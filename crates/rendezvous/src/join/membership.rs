@@ -15,7 +15,7 @@ use super::{
     id_table::{IdTable, by_first_appearance},
 };
 use crate::{
-    BuildError, CommError, CommErrorKind, Participant, Phase, Result,
+    BuildError, CheckIn, CommError, CommErrorKind, JsonStore, Participant, Phase, Result,
     agree::{self, Field, Proposal},
     block_on,
     participant::HostNames,
@@ -145,10 +145,26 @@ impl Membership {
     /// Checks that every rank has this plan, and no back end.
     pub fn agree(&self, plan: &Plan) -> Result<()> {
         self.check_placement(plan.cluster()).inspect_err(|problem| self.withdraw(problem))?;
+        self.agree_with(plan, &[])
+    }
+
+    /// Checks that every rank has this plan, whatever its cluster, and these named `properties`.
+    pub fn agree_with(&self, plan: &Plan, properties: &[(&str, String)]) -> Result<()> {
         let mut fields = agree::plan_fields(plan);
         fields.push((Field::Backend, "none".to_owned()));
+        fields
+            .extend(properties.iter().map(|(name, value)| (Field::property(name), value.clone())));
         let proposal = Proposal { fields, ..Proposal::default() };
         block_on(self.participant.compare(Phase::Agree, proposal, self.deadline))
+    }
+
+    /// Tells every rank where it reaches the `port` that rank 0 gives.
+    pub fn share_port(&self, port: u16) -> Result<(String, u16)> {
+        let exchange = self.participant.exchange(Phase::Agree, self.deadline);
+        let own =
+            async |_: &[CheckIn<Proposal>], _: &JsonStore| Ok((self.guard.own_address(), port));
+        let (address, port) = block_on(exchange.run(Proposal::default(), agree::validate, own))?;
+        Ok((self.guard.resolve_address(address), port))
     }
 
     /// Waits until every rank has called it.

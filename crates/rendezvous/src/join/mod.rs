@@ -18,7 +18,7 @@ use launch::Launch;
 pub use location::StoreLocation;
 pub use membership::Membership;
 
-use crate::{BuildError, Participant, Phase, Result, block_on, participant::HostNames};
+use crate::{BuildError, Interrupt, Participant, Phase, Result, block_on, participant::HostNames};
 
 /// How long rank 0 waits, once all ranks have come, for one that was started twice. A second
 /// rank 0 needs up to 50 ms to notice the first.
@@ -32,15 +32,18 @@ pub fn join(
     machine: Machine,
     mpi: Option<MpiBootstrap>,
     deadline: Duration,
+    interrupt: &Interrupt,
 ) -> Result<Membership> {
     let start = Instant::now();
     let location = match location {
         Some(location) => location,
         None => StoreLocation::from_launch(&launch, mpi.is_some())?,
     };
-    let (guard, store) = StoreGuard::connect(location, &launch, &machine.name, mpi, deadline)
-        .map_err(|error| error.during_phase(Phase::Join))?;
-    let mut participant = Participant::new(store, launch.rank(), launch.world());
+    let (guard, store) =
+        StoreGuard::connect(location, &launch, &machine.name, mpi, deadline, interrupt)
+            .map_err(|error| error.during_phase(Phase::Join))?;
+    let mut participant =
+        Participant::new(store.until(&interrupt.0), launch.rank(), launch.world());
     participant.host = Some(machine.label().to_owned());
     participant.hosts = HostNames::Launched(Arc::new(launch.clone()));
     participant.receipts = guard.receipts();

@@ -38,7 +38,8 @@ pub(crate) fn bootstrap(launch: &Launch, own: &Host, deadline: Duration) -> Resu
         CommError::new(CommErrorKind::Timeout, cause).with_fix(fix)
     });
     let ((address, port, token), server) = announced??;
-    let endpoint = Endpoint { address, ports: vec![port], token: Some(token) };
+    let endpoint =
+        Endpoint { address, ports: vec![port], token: Some(token), interrupt: Default::default() };
     let mut connection = endpoint.find(own, world, deadline.saturating_sub(start.elapsed()));
     match (&mut connection, server) {
         (Ok(connection), Some(server)) => connection.server = Some(server),

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, ErrorKind},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
@@ -64,9 +64,10 @@ impl TcpStore {
         Self { link: Mutex::new(Link { channel, redial }), address, server: ServerKind::Ours(host) }
     }
 
-    /// This end of the connection.
-    pub fn local_address(&self) -> Option<SocketAddr> {
-        self.link.lock().channel.as_ref()?.socket.local_addr().ok()
+    /// This end of the connection, unless that is on loopback.
+    pub fn outward_address(&self) -> Option<IpAddr> {
+        let local = self.link.lock().channel.as_ref()?.socket.local_addr().ok()?;
+        Some(local.ip().to_canonical()).filter(|ip| !ip.is_loopback())
     }
 
     pub(super) fn is_served_by(&self, server: &super::Server) -> bool {

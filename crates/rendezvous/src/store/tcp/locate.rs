@@ -17,7 +17,7 @@ use super::{
     wire::{Hello, Welcome},
 };
 use crate::{
-    BuildError, CommError, CommErrorKind, DEFAULT_HEARTBEAT_LIMIT, RELEASE, Result,
+    BuildError, CommError, CommErrorKind, DEFAULT_HEARTBEAT_LIMIT, Interrupt, RELEASE, Result,
     exchange::other_release, spawn, timing::timeout_scale,
 };
 
@@ -39,6 +39,8 @@ pub struct Endpoint {
     pub ports: Vec<u16>,
     /// `None` for torchrun's store, which no rank hosts.
     pub token: Option<Token>,
+    /// It ends the search.
+    pub interrupt: Interrupt,
 }
 
 /// A connection to a store.
@@ -143,6 +145,9 @@ impl Search<'_> {
         let (endpoint, deadline) = (self.endpoint, self.deadline);
         let mut in_use_since = None;
         loop {
+            if let Some(interrupted) = endpoint.interrupt.0.get() {
+                return Err(interrupted.clone());
+            }
             let ips = resolve(&endpoint.address).map_err(NoStore::Unreachable);
             let no_store = match ips.and_then(|ips| self.try_at(&ips)) {
                 Ok(found) => return Ok(found),

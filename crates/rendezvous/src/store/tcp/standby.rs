@@ -39,8 +39,7 @@ impl StandbyAddress {
         own: &Host,
         world: u32,
     ) -> io::Result<(Server, Self)> {
-        let local = first.local_address().map(|address| address.ip().to_canonical());
-        let ip = local.filter(|ip| !ip.is_loopback());
+        let ip = first.outward_address();
         let fallback = if is_on_loopback { first.address.ip() } else { any_address() };
         let token = getrandom::u64().map_err(io::Error::other)?;
         let server = Server::start(ip.unwrap_or(fallback), None, token, own, world)?;

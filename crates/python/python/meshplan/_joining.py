@@ -1,0 +1,30 @@
+"""What `meshplan.torch` and `meshplan.jax` share."""
+
+from __future__ import annotations
+
+import warnings
+from datetime import timedelta
+
+from meshplan._errors import FindingWarning, input_error
+from meshplan._plan import Plan
+
+JOIN_TIMEOUT = timedelta(minutes=10)
+_LONGEST_SECONDS = 10_000_000
+
+
+def duration(timeout: timedelta | float | None) -> timedelta | None:
+    """A timeout that may be given in seconds."""
+    if timeout is None:
+        return None
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not 0.001 <= seconds <= _LONGEST_SECONDS:
+        fix = f"use 0.001 to {_LONGEST_SECONDS} seconds"
+        raise input_error("timeout", f"`timeout` is {timeout}", fix)
+    return timedelta(seconds=seconds)
+
+
+def warn_of_findings(plan: Plan, stacklevel: int) -> None:
+    """Notes need no action, so they are not raised."""
+    for finding in plan.findings:
+        if finding.severity != "note":
+            warnings.warn(FindingWarning(finding), stacklevel=stacklevel + 1)

@@ -1,0 +1,1 @@
+../../../meshplan/src/export/templates/torch_meshes.py
