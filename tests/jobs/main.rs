@@ -6,6 +6,7 @@ mod faults;
 mod mpirun;
 mod namespaces;
 mod on_rig;
+mod python;
 mod races;
 mod regroup;
 mod slurm;

@@ -6,8 +6,9 @@ use anyhow::{Result, ensure};
 
 use crate::{launchers, shell, tools};
 
-/// What the checks import, with its own needs.
-const PACKAGES: &str = "jax==0.12.1 ruff==0.17.8 mypy==2.5.0 transformers==5.27.1 psutil";
+/// What these checks and those of the Python package import, with its own needs.
+const PACKAGES: &str = "jax==0.12.1 ruff==0.17.8 mypy==2.5.0 transformers==5.27.1 psutil \
+    flax==0.12.8 maturin==1.17.1 pytest==9.2.0";
 /// Only their configuration and mesh code runs, so their data loaders and kernels are left out.
 const WITHOUT_DEPENDENCIES: &str =
     "accelerate==1.16.0 torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2";
@@ -41,7 +42,7 @@ pub fn run(args: &Args) -> Result<bool> {
 }
 
 /// A virtual environment with the targets, on top of the Python that has PyTorch.
-fn python() -> Result<PathBuf> {
+pub fn python() -> Result<PathBuf> {
     let base = tools::torchrun()?.with_file_name("python3");
     let base = if base.exists() { base } else { "python3".into() };
     let torch = shell::read(Command::new(&base).args([

@@ -11,6 +11,7 @@ mod json_lines;
 mod launchers;
 mod nccl;
 mod pages;
+mod python;
 mod rig;
 mod shell;
 mod tools;
@@ -45,6 +46,11 @@ enum Task {
     },
     /// Run each export in its real target, installing those that are missing
     TestExports(exports::Args),
+    /// Build the Python package and test it, installing what is missing (Linux)
+    TestPython {
+        /// What to run; all by default
+        parts: Vec<python::Part>,
+    },
     /// Open the HTML pages in headless Chromium
     TestPages(pages::Args),
     /// Fuzz the parsers
@@ -71,6 +77,7 @@ fn main() -> ExitCode {
         Task::OnRig(args) => rig::run(&args),
         Task::TestLaunchers { parts } => launchers::run(&parts),
         Task::TestExports(args) => exports::run(&args),
+        Task::TestPython { parts } => python::run(&parts),
         Task::TestPages(args) => pages::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::TestGpu => nccl::test_on_gpus(),

@@ -1,6 +1,6 @@
 //! The hosts of other ranks, where the launcher's variables tell.
 
-use mesh::Rank;
+use mesh::{Cluster, Rank};
 
 use crate::{Launch, Launcher};
 
@@ -8,15 +8,25 @@ impl Launch {
     /// The host of each of `ranks`, or nothing unless all are known.
     #[doc(hidden)]
     pub fn hosts_of(&self, ranks: &[Rank]) -> Vec<String> {
-        let (names, node_of_rank) = match (self.launcher, self.node_names()) {
-            (Launcher::SageMaker, _) => {
-                (self.listed_hosts.clone(), Vec::from_iter(0..self.world()))
-            }
-            (_, Some(names)) => (names.iter().collect(), self.slurm_nodes().unwrap_or_default()),
-            _ => return Vec::new(),
+        let (names, node_of_rank): (Vec<String>, _) = match self
+            .node_names()
+            .zip(self.slurm_nodes())
+        {
+            Some((names, nodes)) => (names.iter().collect(), nodes),
+            None => (self.listed_hosts.clone(), Vec::from_iter(0..self.listed_hosts.len() as u32)),
         };
         let host = |rank: &Rank| names.get(*node_of_rank.get(rank.0 as usize)? as usize).cloned();
         ranks.iter().map(host).collect::<Option<_>>().unwrap_or_default()
+    }
+
+    /// Takes the hosts that `stated` lists for those of the ranks, where the launcher names none.
+    #[doc(hidden)]
+    pub fn expecting(mut self, stated: &Cluster) -> Self {
+        if self.listed_hosts.is_empty() && stated.world() == self.world() {
+            let host = |rank| Some(stated.host(stated.node_of(Rank(rank)).ok()?)?.to_owned());
+            self.listed_hosts = (0..stated.world()).map_while(host).collect();
+        }
+        self
     }
 
     /// The first and the last rank that this process's agent started. They all run on this host.

@@ -17,7 +17,7 @@ pub struct Launch {
     /// for the assumed placement.
     pub(crate) stated_local_world: Option<u32>,
     pub(crate) step: Step,
-    /// SageMaker's hosts, one for each rank.
+    /// The host of each rank, as SageMaker or the job lists them.
     pub(crate) listed_hosts: Vec<String>,
     /// Whether this process runs in a Kubernetes pod.
     pub(crate) is_in_pod: bool,

@@ -4,6 +4,7 @@ mod comm;
 mod cost;
 mod fsdp;
 mod mesh;
+mod python;
 mod topo;
 
 use std::{fs, process::Command};
@@ -20,6 +21,7 @@ pub enum Suite {
     Topo,
     Cost,
     Fsdp,
+    Python,
 }
 
 /// One measured figure.
@@ -48,6 +50,7 @@ pub fn run(suite: Suite) -> Result<bool> {
         Suite::Topo => topo::rows()?,
         Suite::Cost => cost::rows()?,
         Suite::Fsdp => fsdp::rows()?,
+        Suite::Python => python::rows()?,
         Suite::Axes => {
             criterion(&mut shell::cargo("bench -p meshplan-axes --bench lookups"))?;
             vec![

@@ -46,7 +46,8 @@ pub struct Initialized {
 #[allow(missing_debug_implementations, reason = "a store has none")]
 pub struct Entry {
     launch: Launch,
-    rendezvous: Rendezvous,
+    store: Option<Arc<dyn Store>>,
+    interrupt: Interrupt,
 }
 
 /// A process whose job has agreed on a plan.
@@ -77,18 +78,11 @@ impl Entry {
         initialized: Option<Initialized>,
         interrupt: Interrupt,
     ) -> Result<Self, ReportError> {
-        let Some(Initialized { rank, world, store }) = initialized else {
-            let launch = Launch::from_env()?;
-            return Ok(Self {
-                rendezvous: Rendezvous::new(launch.clone()).interrupted_by(interrupt),
-                launch,
-            });
+        let (launch, store) = match initialized {
+            Some(Initialized { rank, world, store }) => (launch_as(rank, world)?, Some(store)),
+            None => (Launch::from_env()?, None),
         };
-        let launch = launch_as(rank, world)?;
-        Ok(Self {
-            rendezvous: Rendezvous::new(launch.clone()).store(store).interrupted_by(interrupt),
-            launch,
-        })
+        Ok(Self { launch, store, interrupt })
     }
 
     /// This process's launch.
@@ -106,7 +100,13 @@ impl Entry {
         ranks: &Ranks,
         timeout: Duration,
     ) -> Result<Member, ReportError> {
-        let Self { launch, rendezvous } = self;
+        let Self { launch, store, interrupt } = self;
+        let stated = job.as_ref().ok().and_then(|job| job.cluster().ok()?.build().ok());
+        let launch = stated.iter().fold(launch, Launch::expecting);
+        let mut rendezvous = Rendezvous::new(launch.clone()).interrupted_by(interrupt);
+        if let Some(store) = store {
+            rendezvous = rendezvous.store(store);
+        }
         let gpus = match ranks {
             Ranks::Processes { gpus, .. } => gpus.as_ref(),
             Ranks::Devices(_) => None,

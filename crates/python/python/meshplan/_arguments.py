@@ -60,7 +60,7 @@ def _config_text(model: Any) -> str:
         return str(config.to_json_string(use_diff=False))
     raise input_error(
         "model",
-        f"`model` is a {type(model).__name__}",
+        f"`model` is of the type {type(model).__name__}",
         "give a transformers config, a dict, a preset's name or a config.json",
     )
 

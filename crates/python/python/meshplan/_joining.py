@@ -3,16 +3,34 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from datetime import timedelta
 
-from meshplan._errors import FindingWarning, input_error
+from meshplan import _native
+from meshplan._arguments import Path, job_source
+from meshplan._errors import FindingWarning, InputError, input_error
 from meshplan._plan import Plan
 
 JOIN_TIMEOUT = timedelta(minutes=10)
 _LONGEST_SECONDS = 10_000_000
 
 
-def duration(timeout: timedelta | float | None) -> timedelta | None:
+def read_arguments(
+    strategy: str | None,
+    job: Path | None,
+    settings: Mapping[str, object],
+    timeout: timedelta | float | None,
+) -> tuple[_native.JobSource, timedelta | None]:
+    """A rank with a bad argument joins all the same, so that the others hear of it."""
+    duration = None
+    try:
+        duration = _duration(timeout)
+        return job_source(strategy, job, settings), duration
+    except InputError as error:
+        return _native.JobSource.refused(error.cause, error.fix), duration
+
+
+def _duration(timeout: timedelta | float | None) -> timedelta | None:
     """A timeout that may be given in seconds."""
     if timeout is None:
         return None

@@ -39,6 +39,8 @@ class JobSource:
         settings: Sequence[tuple[str, str]],
         model_config: str | None,
     ) -> JobSource: ...
+    @staticmethod
+    def refused(cause: str, fix: str | None) -> JobSource: ...
 
 @final
 class Plan:

@@ -16,9 +16,9 @@ from jax._src import distributed
 from jax.sharding import Mesh
 
 from meshplan import _native
-from meshplan._arguments import Path, job_source
+from meshplan._arguments import Path
 from meshplan._errors import input_error
-from meshplan._joining import JOIN_TIMEOUT, duration, warn_of_findings
+from meshplan._joining import JOIN_TIMEOUT, read_arguments, warn_of_findings
 from meshplan._plan import Plan
 
 __all__ = ["Meshes", "Rules", "init", "mesh", "rules"]
@@ -37,7 +37,7 @@ def mesh(
     **settings: object,
 ) -> Mesh:
     """The `Mesh` of all the plan's axes. The arguments are those of `init`."""
-    source = job_source(strategy, job, settings)
+    source, timeout = read_arguments(strategy, job, settings, timeout)
     return _init(source, devices, axis_types, timeout).mesh
 
 
@@ -58,7 +58,8 @@ def init(
     `AxisType` for all axes. `timeout` bounds the wait for the other processes, and is
     10 minutes by default.
     """
-    return _init(job_source(strategy, job, settings), devices, axis_types, timeout)
+    source, timeout = read_arguments(strategy, job, settings, timeout)
+    return _init(source, devices, axis_types, timeout)
 
 
 def rules(strategy: str = "hybrid") -> Rules:
@@ -108,7 +109,7 @@ def _init(
     source: _native.JobSource,
     devices: Sequence[Any] | None,
     axis_type: Any,
-    timeout: timedelta | float | None,
+    timeout: timedelta | None,
 ) -> Meshes:
     if devices is None:
         devices = sorted(jax.devices(), key=lambda it: (it.process_index, it.id))
@@ -118,7 +119,7 @@ def _init(
     store = _CoordinatorStore() if count > 1 else _LocalStore()
     member = _native.join_devices(
         source,
-        duration(timeout) or JOIN_TIMEOUT,
+        timeout or JOIN_TIMEOUT,
         (jax.process_index(), count, store),
         [device.process_index for device in devices],
     )

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from meshplan import _native
-from meshplan._arguments import Path, job_source
+from meshplan._arguments import Path
 from meshplan._errors import Error, InputError, input_error
-from meshplan._joining import JOIN_TIMEOUT, duration, warn_of_findings
+from meshplan._joining import JOIN_TIMEOUT, read_arguments, warn_of_findings
 from meshplan._plan import Plan
 from meshplan._torch_meshes import _default_group_options, _Meshes
 
@@ -41,17 +41,13 @@ def init(
     is "cuda" where there is a GPU, else "cpu". `timeout` bounds the wait for the other
     ranks, 10 minutes by default, and is also given to every group.
     """
-    timeout = duration(timeout)
+    source, timeout = read_arguments(strategy, job, settings, timeout)
     device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
     place = None
     if dist.is_initialized():
         place = (dist.get_rank(), dist.get_world_size(), _DefaultStore())
     member = _native.join_processes(
-        job_source(strategy, job, settings),
-        timeout or JOIN_TIMEOUT,
-        place,
-        device_type,
-        _gpus(device_type),
+        source, timeout or JOIN_TIMEOUT, place, device_type, _gpus(device_type)
     )
     try:
         if member.device is not None:
