@@ -40,7 +40,7 @@ class Job:
     def results(self):
         """By rank."""
         try:
-            printed = [it.communicate(timeout=200)[0] for it in self.processes]
+            printed = [it.communicate(timeout=120)[0] for it in self.processes]
         finally:
             for process in self.processes:
                 process.kill()

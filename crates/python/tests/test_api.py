@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -23,7 +24,9 @@ NIC0\tPIX\tSYS\t X \t
 
 
 def command(line):
-    return subprocess.run([COMMAND, *line.split()], capture_output=True, text=True)
+    return subprocess.run(
+        [COMMAND, *line.split()], capture_output=True, text=True, check=False
+    )
 
 
 def printed(line):
@@ -135,7 +138,9 @@ def test_bad_input_is_named(call, words):
 
 
 def test_importing_it_loads_no_framework():
-    check = "import meshplan, sys; assert not {'torch', 'jax', 'numpy'} & set(sys.modules)"
+    check = (
+        "import meshplan, sys; assert not {'torch', 'jax', 'numpy'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
@@ -148,12 +153,14 @@ def test_the_command_has_its_exit_codes():
 
 def test_ctrl_c_ends_the_command():
     train = subprocess.Popen(
-        [COMMAND, "train", "--steps", "1000000"],
-        stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        # A job in a shell's background inherits a signal that is ignored.
+        ["env", "--default-signal=INT", COMMAND, "train", "--steps", "1000000"],
     )
     try:
-        assert train.stdout.readline()
+        # The ranks are threads, so with a second thread it has left Python.
+        while len(list(Path(f"/proc/{train.pid}/task").iterdir())) < 2:
+            assert train.poll() is None
+            time.sleep(0.05)
         train.send_signal(signal.SIGINT)
         assert train.wait(timeout=60) == -signal.SIGINT
     finally:

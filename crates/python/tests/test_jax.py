@@ -39,7 +39,9 @@ def test_one_process():
 
 
 def test_processes_that_disagree():
-    program = lambda rank: script("on_jax.py", 2, {"tp": 1 + rank})  # noqa: E731
+    def program(rank):
+        return script("on_jax.py", 2, {"tp": 1 + rank})
+
     for (error,) in plain("ab", program).results():
         assert (error["type"], error["settings"]) == ("DisagreementError", ["tp"])
 

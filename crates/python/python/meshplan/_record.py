@@ -12,7 +12,7 @@ class Record:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self._fields = fields
-        for name, kind in _nested_kinds(type(self)).items():
+        for name, kind in self._nested_kinds().items():
             setattr(self, name, _wrapped(fields[name], kind))
 
     def to_dict(self) -> dict[str, Any]:
@@ -23,15 +23,15 @@ class Record:
         return isinstance(other, type(self)) and self._fields == other._fields
 
     def __repr__(self) -> str:
-        names = _nested_kinds(type(self))
+        names = self._nested_kinds()
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({fields})"
 
-
-@functools.cache
-def _nested_kinds(record: Any) -> dict[str, type[Record] | None]:
-    """For each field, the kind of record that it holds, alone or in a list."""
-    return {name: _kind_in(hint) for name, hint in get_type_hints(record).items()}
+    @classmethod
+    @functools.cache
+    def _nested_kinds(cls) -> dict[str, type[Record] | None]:
+        """For each field, the kind of record that it holds, alone or in a list."""
+        return {name: _kind_in(hint) for name, hint in get_type_hints(cls).items()}
 
 
 def _kind_in(hint: Any) -> type[Record] | None:

@@ -41,7 +41,7 @@ def run(arguments):
 
 
 results = [run(arguments) for arguments in ARGUMENTS]
-report(os.environ.get("RANK", 0), results)
+report(os.environ.get("RANK", "0"), results)
 if dist.is_initialized():
     dist.barrier()
     dist.destroy_process_group()
