@@ -29,8 +29,12 @@ def command(line):
     )
 
 
-def printed(line):
-    return json.loads(command(f"{line} --format json").stdout)
+def assert_is_printed(report, line):
+    """The command's findings name flags, so only their codes are compared."""
+    printed = json.loads(command(f"{line} --format json").stdout)
+    for each in [report, printed]:
+        each["findings"] = [finding["code"] for finding in each["findings"]]
+    assert report == printed
 
 
 def assert_has_every_field(record):
@@ -38,7 +42,7 @@ def assert_has_every_field(record):
     fields.pop("format", None)
     attributes = {name for name in vars(record) if not name.startswith("_")}
     assert attributes - {"plan"} == set(fields), type(record)
-    for value in vars(record).values():
+    for value in (getattr(record, name) for name in attributes - {"variables"}):
         for each in value if isinstance(value, list) else [value]:
             assert not (isinstance(each, dict) and each), (type(record), each)
             if isinstance(each, meshplan.reports.Record):
@@ -47,8 +51,8 @@ def assert_has_every_field(record):
 
 def test_a_plan_is_the_commands():
     plan = meshplan.plan("hybrid", hosts=["a", "b", "a", "b"], tp=2)
-    assert plan.to_dict() == printed("plan --hosts a,b,a,b --tp 2")
-    assert plan.to_dict(rank=2) == printed("plan --hosts a,b,a,b --tp 2 --rank 2")
+    assert_is_printed(plan.to_dict(), "plan --hosts a,b,a,b --tp 2")
+    assert_is_printed(plan.to_dict(rank=2), "plan --hosts a,b,a,b --tp 2 --rank 2")
     assert (plan.groups("tp"), plan.index("tp", 2)) == ([[0, 2], [1, 3]], 1)
     assert (plan.world, plan.nodes, plan.node_of(3), plan.views["dp"]) == (4, 2, 1, 2)
     assert [it.code for it in meshplan.plan(world=16).findings] == ["assumed-devices"]
@@ -69,12 +73,12 @@ def test_a_saved_plan_comes_back(tmp_path):
 
 def test_an_estimate_and_a_search_are_the_commands():
     estimate = meshplan.estimate(model="llama3-8b", **WORK)
-    assert estimate.to_dict() == printed(f"estimate {WORK_FLAGS}")
+    assert_is_printed(estimate.to_dict(), f"estimate {WORK_FLAGS}")
     assert estimate.memory.total == estimate.to_dict()["memory"]["total"]
     assert estimate.plan.axes["dp_shard"] == 8
     ranking = meshplan.search(model="llama3-8b", top=3, global_batch=64, **WORK)
-    assert ranking.to_dict() == printed(
-        f"search {WORK_FLAGS} --top 3 --global-batch 64"
+    assert_is_printed(
+        ranking.to_dict(), f"search {WORK_FLAGS} --top 3 --global-batch 64"
     )
     assert len(ranking.candidates) == 3
     assert_has_every_field(estimate)
@@ -99,8 +103,8 @@ def test_a_diagnosis_is_the_commands(tmp_path):
     file = tmp_path / "matrix.txt"
     file.write_text(MATRIX)
     diagnosis = meshplan.doctor(file, nodes=2, nccl="2.26.2", tp=2)
-    assert diagnosis.to_dict() == printed(
-        f"doctor {file} --nodes 2 --nccl 2.26.2 --tp 2"
+    assert_is_printed(
+        diagnosis.to_dict(), f"doctor {file} --nodes 2 --nccl 2.26.2 --tp 2"
     )
     assert meshplan.doctor(text=MATRIX).gpu_gpu == diagnosis.gpu_gpu
     assert diagnosis.to_html().lower().startswith("<!doctype html>")

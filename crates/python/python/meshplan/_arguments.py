@@ -70,7 +70,7 @@ def _text(value: object) -> str:
         return os.fsdecode(value)
     if isinstance(value, Mapping):
         sizes = value.items()
-        return ",".join(name if n is None else f"{name}={n}" for name, n in sizes)
+        return ",".join(f"{name}={'_' if n is None else n}" for name, n in sizes)
     if isinstance(value, list | tuple):
         return ",".join(map(_text, value))
     return str(value)
