@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from reporting import ARGUMENTS, report
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import meshplan.torch
 
@@ -19,7 +20,10 @@ with mock.patch("torch.cpu.device_count", return_value=8):
     try:
         layer = torch.nn.Linear(1, 1, bias=False)
         model = FullyShardedDataParallel(
-            layer, device_id=torch.device("cpu"), **options
+            layer,
+            device_id=torch.device("cpu"),
+            auto_wrap_policy=ModuleWrapPolicy([]),
+            **options,
         )
         model(torch.tensor([float(dist.get_rank())])).backward()
         with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
