@@ -23,6 +23,7 @@ with mock.patch("torch.cpu.device_count", return_value=8):
             layer,
             device_id=torch.device("cpu"),
             auto_wrap_policy=ModuleWrapPolicy([]),
+            use_orig_params=True,
             **options,
         )
         model(torch.tensor([float(dist.get_rank())])).backward()
