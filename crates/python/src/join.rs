@@ -25,6 +25,8 @@ const INTERRUPT_BOUND: Duration = Duration::from_secs(2);
 
 /// This process's rank, the number of processes, and their store.
 type Place = (u32, u32, Py<PyAny>);
+/// The fields of [`Gpus`].
+type GpuFacts = (u32, Option<u32>, Option<u32>, Option<String>);
 
 /// A process whose job has agreed on a plan.
 #[pyclass(frozen, module = "meshplan._native")]
@@ -65,7 +67,6 @@ impl Member {
     }
 }
 
-/// `gpus` is their count, the current one, and the version of NCCL.
 #[pyfunction]
 pub fn join_processes(
     py: Python<'_>,
@@ -73,11 +74,12 @@ pub fn join_processes(
     timeout: Duration,
     place: Option<Place>,
     device_type: String,
-    gpus: Option<(u32, Option<u32>, Option<String>)>,
+    gpus: Option<GpuFacts>,
 ) -> PyResult<Member> {
-    let gpus = gpus.map(|(count, current, nccl)| Gpus {
+    let gpus = gpus.map(|(count, current, bound, nccl)| Gpus {
         count,
         current,
+        bound,
         nccl: nccl.and_then(|version| version.parse().ok()),
     });
     join(py, source, timeout, place, Ranks::Processes { device_type, gpus })

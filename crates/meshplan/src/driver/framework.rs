@@ -27,6 +27,8 @@ pub struct Gpus {
     pub count: u32,
     /// The current one, if the program has used any.
     pub current: Option<u32>,
+    /// The one that the program has bound its default group to.
+    pub bound: Option<u32>,
     /// The NCCL that it will use.
     pub nccl: Option<NcclVersion>,
 }
@@ -111,13 +113,15 @@ impl Entry {
             Ranks::Processes { gpus, .. } => gpus.as_ref(),
             Ranks::Devices(_) => None,
         };
-        let device = gpus.map(|gpus| choose_device(&launch, gpus)).transpose();
-        let joined = rendezvous.chosen_device(*device.as_ref().unwrap_or(&None)).join(timeout)?;
+        let stated = gpus.map_or(Ok(None), |gpus| stated_device(&launch, gpus));
+        let joined = rendezvous.chosen_device(*stated.as_ref().unwrap_or(&None)).join(timeout)?;
 
         let planned = job.and_then(|job| {
             let plan = job.plan_on(&cluster(&joined, &job, ranks)?)?;
             let data_ranks = plan.axis("dp").map_or(plan.cluster().world(), |axis| axis.size());
-            Ok((device?, job.batch_on(data_ranks)?, plan, job))
+            let stated = stated?;
+            let device = gpus.map(|gpus| device(&joined, stated, gpus)).transpose()?;
+            Ok((device, job.batch_on(data_ranks)?, plan, job))
         });
         let (device, (micro_batch, grad_accum), plan, job) =
             planned.inspect_err(|error| joined.abort_with(error.diagnostic()))?;
@@ -153,29 +157,42 @@ fn launch_as(rank: u32, world: u32) -> Result<Launch, ReportError> {
     Ok(Launch::detect(kept.chain(place))?)
 }
 
-/// Device 0 is current until a program says otherwise, so it counts as chosen only if the launcher
-/// gives none.
-fn choose_device(launch: &Launch, gpus: &Gpus) -> Result<u32, ReportError> {
-    let device = match (gpus.current, launch.device()) {
-        (Some(chosen @ 1..), _) | (Some(chosen), Err(_)) => chosen,
-        (_, launched) => launched?,
-    };
+/// The device that the program or else the launcher gives. Device 0 is current until a program says
+/// otherwise, so it does not count as chosen.
+fn stated_device(launch: &Launch, gpus: &Gpus) -> Result<Option<u32>, ReportError> {
+    if let Some(chosen) = gpus.bound.or(gpus.current.filter(|&current| current > 0)) {
+        return Ok(Some(chosen));
+    }
+    match launch.device() {
+        Err(_) if launch.local_rank().is_none() && gpus.count > 0 => Ok(None),
+        launched => Ok(Some(launched?)),
+    }
+}
+
+/// Where nothing states it, a rank's device is its position on its node.
+fn device(joined: &Joined, stated: Option<u32>, gpus: &Gpus) -> Result<u32, ReportError> {
+    let (rank, cluster) = (joined.rank(), joined.cluster());
+    let before = cluster.ranks_on(cluster.node_of(rank)?).take_while(|&other| other != rank);
+    let device = stated.unwrap_or_else(|| before.count() as u32);
     if device < gpus.count {
         return Ok(device);
     }
-    let cause = format!(
-        "rank {} is to use GPU {device}, but sees {}",
-        launch.rank(),
-        counted(gpus.count, "GPU")
-    );
+    let cause =
+        format!("rank {} is to use GPU {device}, but sees {}", rank, counted(gpus.count, "GPU"));
     let fix = "start no more ranks on a node than it has GPUs";
-    Err(Diagnostic::new(cause).with_fix(fix).with_ranks([launch.rank()]).into())
+    Err(Diagnostic::new(cause).with_fix(fix).with_ranks([rank]).into())
 }
 
 /// The real cluster, with what else the job knows of it.
 fn cluster(joined: &Joined, job: &Job, ranks: &Ranks) -> Result<Cluster, ReportError> {
     let stated = job.cluster()?;
     let Ranks::Devices(processes) = ranks else { return Ok(joined.confirm(stated)?) };
+    let count = processes.len() as u32;
+    if let Some(world) = stated.stated("world").filter(|&world| world != count) {
+        let cause =
+            util::message!("{} is {world}, but there are {count} devices", util::key("world"));
+        return Err(Diagnostic::new(cause).with_fix("leave it out, or list the devices").into());
+    }
     let real = joined.cluster();
     let nodes = processes.iter().map(|&process| real.node_of(Rank(process)));
     let nodes = nodes.collect::<Result<Vec<_>, _>>()?;

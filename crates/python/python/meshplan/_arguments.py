@@ -21,10 +21,16 @@ def job_source(
     settings: Mapping[str, object],
 ) -> _native.JobSource:
     """A job file, with the keys that replace its own. A value of None is left out."""
+    if isinstance(strategy, os.PathLike) or str(strategy).endswith((".toml", ".json")):
+        cause = f"the strategy {str(strategy)!r} is a file"
+        raise input_error("strategy", cause, "give it as `job`")
     given = {"strategy": strategy, **settings}
     model_config = None
     model = given.pop("model", None)
     if isinstance(model, os.PathLike) or (isinstance(model, str) and _is_path(model)):
+        if not os.path.exists(model):
+            fix = "for a model on the hub, give `AutoConfig.from_pretrained(name)`"
+            raise input_error("model", f"there is no file {str(model)!r}", fix)
         given["config"] = model
     elif isinstance(model, str):
         given["preset"] = model

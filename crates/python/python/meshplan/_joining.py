@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import SupportsFloat
 
 from meshplan import _native
 from meshplan._arguments import Path, job_source
@@ -35,10 +36,11 @@ def _duration(timeout: timedelta | float | None) -> timedelta | None:
     if timeout is None:
         return None
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not 0.001 <= seconds <= _LONGEST_SECONDS:
+    is_number = isinstance(seconds, SupportsFloat)
+    if not is_number or not 0.001 <= seconds <= _LONGEST_SECONDS:
         fix = f"use 0.001 to {_LONGEST_SECONDS} seconds"
-        raise input_error("timeout", f"`timeout` is {timeout}", fix)
-    return timedelta(seconds=seconds)
+        raise input_error("timeout", f"`timeout` is {timeout!r}", fix)
+    return timedelta(seconds=float(seconds))
 
 
 def warn_of_findings(plan: Plan, stacklevel: int) -> None:

@@ -89,7 +89,7 @@ def join_processes(
     timeout: timedelta,
     place: tuple[int, int, _Store] | None,
     device_type: str,
-    gpus: tuple[int, int | None, str | None] | None,
+    gpus: tuple[int, int | None, int | None, str | None] | None,
 ) -> Member: ...
 def join_devices(
     source: JobSource,

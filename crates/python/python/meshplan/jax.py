@@ -55,7 +55,7 @@ def init(
     `strategy` is "hybrid" by default. `settings` are the keys of a job file, such as
     `tp` or `global_batch`, and replace those of the file `job`. A rank is one of
     `devices`, by default all of them, process by process. `axis_types` is one
-    `AxisType` for all axes. `timeout` bounds the wait for the other processes, and is
+    `AxisType` for all axes, or a tuple of them. `timeout` bounds the wait for the other processes, and is
     10 minutes by default.
     """
     source, timeout = read_arguments(strategy, job, settings, timeout)
@@ -99,7 +99,10 @@ class Meshes:
         grid = np.array([self._devices[rank] for rank in ranks]).reshape(shape)
         if self._axis_type is None:
             return Mesh(grid, names)
-        return Mesh(grid, names, axis_types=(self._axis_type,) * len(names))
+        types = self._axis_type
+        if not isinstance(types, tuple):
+            types = (types,) * len(names)
+        return Mesh(grid, names, axis_types=types)
 
     def __repr__(self) -> str:
         return f"Meshes(axes={self.plan.axes})"
@@ -113,8 +116,10 @@ def _init(
 ) -> Meshes:
     if devices is None:
         devices = sorted(jax.devices(), key=lambda it: (it.process_index, it.id))
-    if len(set(devices)) != len(devices):
-        raise input_error("devices", "`devices` repeats a device", "list each once")
+    devices = list(np.ravel(devices))
+    if not devices or len(set(devices)) != len(devices):
+        cause = "`devices` is empty or repeats a device"
+        source = _native.JobSource.refused(cause, "list each once")
     count = jax.process_count()
     store = _CoordinatorStore() if count > 1 else _LocalStore()
     member = _native.join_devices(

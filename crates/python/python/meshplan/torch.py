@@ -7,6 +7,7 @@ fully_shard(model, **meshes.fsdp_options())
 from __future__ import annotations
 
 import os
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -42,7 +43,10 @@ def init(
     ranks, 10 minutes by default, and is also given to every group.
     """
     source, timeout = read_arguments(strategy, job, settings, timeout)
-    device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device_type = _device_type(device_type)
+    except InputError as error:
+        source, device_type = _native.JobSource.refused(error.cause, error.fix), "cpu"
     place = None
     if dist.is_initialized():
         place = (dist.get_rank(), dist.get_world_size(), _DefaultStore())
@@ -128,22 +132,36 @@ class Meshes(_Meshes):
             }
             plugin = FullyShardedDataParallelPlugin(**(usual | fsdp_options))
             options["fsdp_plugin"] = plugin
+        elif fsdp_options:
+            unused = ", ".join(fsdp_options)
+            cause = "this plan shards nothing, so accelerate has no FSDP plugin"
+            warnings.warn(f"{cause}, and ignores {unused}", stacklevel=2)
         return options
 
     def __repr__(self) -> str:
         return f"Meshes(rank={self._rank}, axes={self.plan.axes})"
 
 
-def _gpus(device_type: str) -> tuple[int, int | None, str | None] | None:
-    """How many this process sees, the current one if it has used any, and NCCL's version."""
+def _device_type(given: object) -> str:
+    if given is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if str(given) in dist.Backend.default_device_backend_map:
+        return str(given)
+    fix = 'give a type such as "cuda" or "cpu", with no index'
+    raise input_error("device_type", f"`device_type` is {given!r}", fix)
+
+
+def _gpus(device_type: str) -> tuple[int, int | None, int | None, str | None] | None:
+    """Their count, the current and the bound one if there are any, and NCCL's version."""
     if device_type == "cpu":
         return None
     devices = torch.get_device_module(device_type)
     current = devices.current_device() if devices.is_initialized() else None
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
     nccl = None
     if device_type == "cuda" and dist.is_nccl_available():
         nccl = ".".join(map(str, torch.cuda.nccl.version()[:3]))
-    return devices.device_count(), current, nccl
+    return devices.device_count(), current, bound and bound.index, nccl
 
 
 def _meeting_options(

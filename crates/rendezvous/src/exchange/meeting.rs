@@ -101,9 +101,7 @@ impl Exchange<'_> {
     }
 
     async fn end_meeting<T>(&self, keys: JsonStore, outcome: Result<T>) -> Result<T> {
-        if outcome.is_err() {
-            return outcome;
-        }
+        let outcome = Ok(outcome?);
         self.confirm_reading(&keys, 1, &outcome).await;
         let mut state = self.participant.state.lock();
         state.next_round = Some(0);

@@ -34,7 +34,11 @@ def _new_group(name: str, groups: list[list[int]], timeout: timedelta | None) ->
     options: dict[str, Any] = {"timeout": timeout, "group_desc": name}
     ascend = all(ranks == sorted(ranks) for ranks in groups)
     own: Any = None
-    if ascend and len(groups[0]) > 1 and _can_split():
+    # In PyTorch 2.6, a rank that a split leaves out loses count of the groups.
+    covers_world = sum(map(len, groups)) == dist.get_world_size()
+    if ascend and covers_world and _can_split():
+        # Without options of its own, a split there changes those of the default group.
+        options["pg_options"] = dist.ProcessGroupNCCL.Options()
         own = dist.split_group(split_ranks=groups, **options)
     else:
         make = dist.new_group if ascend else _new_group_in_order
