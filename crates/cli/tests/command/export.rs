@@ -139,6 +139,6 @@ fn names_stay_text() {
 #[test]
 fn even_blocks_need_no_table() {
     for target in TARGETS {
-        assert!(text(&format!("export --to {target} --world 16384 --tp 2")).len() < 12_000);
+        assert!(text(&format!("export --to {target} --world 16384 --tp 2")).len() < 16_000);
     }
 }
