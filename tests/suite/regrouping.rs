@@ -152,13 +152,15 @@ fn ranks_that_run_on_threads_of_ours_can_regroup() {
 
 #[test]
 fn a_rank_that_has_left_is_not_waited_for() {
-    let options = options().heartbeat_limit(Duration::MAX);
+    let options = options().heartbeat_limit(Duration::from_secs(60));
     let outcomes = opened(&crate::rig::OnThreads, &plan("hosts=a,b,c"), &options, |mesh| {
         if mesh.rank() == Rank(0) {
             return Ok(Vec::new());
         }
         failed(meet(&mesh, "world"), RankFailed, "rank 0 left the mesh");
+        let start = std::time::Instant::now();
         let regrouped = mesh.regroup(&RegroupOptions::new().deadline(Duration::MAX))?;
+        assert!(start.elapsed() < Duration::from_secs(60), "it waited out the heartbeat limit");
         Ok(regrouped.old_ranks().iter().map(|rank| rank.0).collect())
     });
     assert_eq!(outcomes[1..], [Ok(vec![1, 2]), Ok(vec![1, 2])]);

@@ -16,7 +16,9 @@ use super::{
     BEGUN, CALL, Call, DECISION, Decision, Generation, Readiness, SKIPPED, Stage, Vote,
     coordinator::Coordinator, vote_key,
 };
-use crate::{BuildError, CommError, CommErrorKind, JsonStore, Result, timing::Silence};
+use crate::{
+    BuildError, CommError, CommErrorKind, JsonStore, Result, monitor::left_key, timing::Silence,
+};
 
 /// How long a candidate gets to answer if its replica has lost a rank. Its node has probably died.
 const SUSPECT_PATIENCE: Duration = Duration::from_millis(500);
@@ -133,6 +135,7 @@ impl Session<'_> {
         let is_own = candidate == generation.participant.rank;
         let mut coordinator = is_own.then(|| Coordinator::new(generation, ballot));
         let mut silence = Silence::starting_at(keys.now());
+        let mut has_asked_if_left = false;
         let mut unheard =
             BTreeSet::from_iter(generation.candidates[ballot + 1..].iter().map(|it| it.rank));
         self.next_vote = Duration::ZERO;
@@ -163,6 +166,12 @@ impl Session<'_> {
                 self.dead.insert(candidate);
             }
             let may_skip = !is_own && silence >= SUSPECT_PATIENCE;
+            if may_skip
+                && !std::mem::replace(&mut has_asked_if_left, true)
+                && self.has_left(candidate).await
+            {
+                self.dead.insert(candidate);
+            }
             if may_skip
                 && (self.has_lost_a_rank(candidate) || self.look_ahead(ballot, &mut unheard).await)
             {
@@ -296,6 +305,13 @@ impl Session<'_> {
             }
         }
         self.latest_begun > ballot
+    }
+
+    /// Whether `rank` closed or dropped its mesh before the failure, if the mesh's store can still tell.
+    async fn has_left(&self, rank: Rank) -> bool {
+        let keys = self.generation.participant.keys();
+        let is_store_lost = keys.host().rank().is_some_and(|host| self.dead.contains(&host));
+        !is_store_lost && keys.has(&left_key(rank)).await == Ok(true)
     }
 
     fn has_lost_a_rank(&self, member: Rank) -> bool {
