@@ -20,6 +20,8 @@ pub const FOREVER: Duration = Duration::from_secs(1 << 30);
 /// How long our store takes to list a connection that has closed.
 const CLOSING_DELAY: Duration = Duration::from_millis(1100);
 
+const STALLED_WAIT: Duration = Duration::from_millis(20);
+
 pub type Shared = Arc<Mutex<World>>;
 type Reply = Result<Option<Vec<u8>>, ErrorKind>;
 
@@ -38,6 +40,8 @@ pub struct World {
     next_id: u64,
     /// When the last request of a process reaches a store. Requests keep their order, as on TCP.
     last_arrival: HashMap<(usize, usize), Duration>,
+    /// The connections on which a request is lost for good.
+    stalled: BTreeSet<(usize, usize)>,
 }
 
 #[derive(Default)]
@@ -129,6 +133,7 @@ impl World {
             events: BTreeMap::new(),
             next_id: 0,
             last_arrival: HashMap::new(),
+            stalled: BTreeSet::new(),
         }
     }
 
@@ -224,12 +229,24 @@ impl World {
         self.requests += 1;
         let (task, id) = (self.current_task, self.begin_wait());
         let wait = if let Action::Get(wait) = action { wait } else { Duration::ZERO };
-        self.wake(task, id, wait + self.stores[store].reply_timeout, Err(ErrorKind::TimedOut));
+        let timeout = self.timeout(self.tasks[task].process, store, wait);
+        self.wake(task, id, timeout, Err(ErrorKind::TimedOut));
         let Some(latency) = self.latency(task, store) else { return };
         let arrival = self.last_arrival.entry((self.tasks[task].process, store)).or_default();
         *arrival = (self.now + latency).max(*arrival);
         let delay = *arrival - self.now;
         self.schedule(delay, Event::Arrive(Request { id, task, store, key: key.into(), action }));
+    }
+
+    /// As in the real client, only the first request to a silent store waits the whole timeout.
+    fn timeout(&mut self, process: usize, store: usize, wait: Duration) -> Duration {
+        let is_frozen =
+            self.stores[store].host.is_some_and(|it| self.processes[it].paused_until >= FOREVER);
+        let is_silent = is_frozen || !self.reaches(process, store);
+        if is_silent && !self.stalled.insert((process, store)) {
+            return STALLED_WAIT;
+        }
+        wait + self.stores[store].reply_timeout
     }
 
     /// `None` if the message is lost.

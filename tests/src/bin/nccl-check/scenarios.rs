@@ -184,7 +184,7 @@ fn values(mesh: OpenMesh<Nccl>) -> Result<()> {
     Ok(mesh.close()?)
 }
 
-/// A store whose process ends as soon as it learns that the ranks agree.
+/// A store whose process ends as soon as it learns NCCL's id.
 struct Fatal(FolderStore);
 
 impl Store for Fatal {
@@ -198,7 +198,7 @@ impl Store for Fatal {
 
     fn get(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
         self.0.get(key, wait).inspect(|value| {
-            if value.is_some() && key.contains("verdict") {
+            if value.is_some() && key.ends_with("round/0/outcome") {
                 process::exit(0);
             }
         })
@@ -225,7 +225,7 @@ fn dies(place: &Place, options: &OpenOptions) -> Result<()> {
         expect(
             place.open(&options.clone().open_deadline(DEADLINE)),
             CommErrorKind::Timeout,
-            "gone: rank 2",
+            "unknown: rank 2",
         )
     })?;
     let survivors = meshplan_tests::plan("hosts=a,a");
