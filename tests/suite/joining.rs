@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Read, Write},
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -15,7 +15,7 @@ use meshplan::{
     Cluster, CommErrorKind::*, Joined, Launch, MemoryStore, Rank, Rendezvous, Request, Store,
     Threads,
 };
-use meshplan_tests::{double::Devices, plan, processes::free_port};
+use meshplan_tests::{double::Devices, plan, processes::free_port, relay::connect};
 
 use crate::rig::{Outcome, SHORT, each_rank, failed, hang, meet, options};
 
@@ -269,16 +269,10 @@ fn strays_and_other_jobs_are_dropped_without_harm() {
     thread::scope(|scope| {
         let first =
             scope.spawn(|| join(0, "ours", LONG).and_then(|job| job.barrier().and(job.barrier())));
-        let connect = || loop {
-            match TcpStream::connect(&address) {
-                Ok(stream) => break stream,
-                Err(_) => thread::sleep(Duration::from_millis(5)),
-            }
-        };
         // PyTorch's VALIDATE and PING.
         let pytorch = [&[0][..], &0x3C85_F7CE_u32.to_ne_bytes(), &[13, 1, 2, 3, 4]].concat();
         for noise in [&b"GET / HTTP/1.1\r\n\r\n"[..], &pytorch, b"meshplan\x01another job"] {
-            let mut stray = connect();
+            let mut stray = connect(&address);
             stray.write_all(noise).unwrap();
             assert!(matches!(stray.read(&mut [0]), Ok(0) | Err(_)), "the store answered {noise:?}");
         }
@@ -289,7 +283,7 @@ fn strays_and_other_jobs_are_dropped_without_harm() {
         );
 
         // More than it has room for, and none says a word.
-        let mut idle: Vec<_> = (0..200).map(|_| connect()).collect();
+        let mut idle: Vec<_> = (0..200).map(|_| connect(&address)).collect();
         assert!(matches!(idle[0].read(&mut [0]), Ok(0) | Err(_)));
         let job = join(1, "ours", LONG).unwrap();
         job.barrier().unwrap();

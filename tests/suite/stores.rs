@@ -36,10 +36,12 @@ fn behind_a_relay(work: impl Fn(meshplan::Joined, &Relay) + Sync) {
     });
 }
 
-/// A store at which a wait has always just ended in vain, so that its rank reads everything late.
-struct Unlucky(MemoryStore);
+type Found = io::Result<Option<Vec<u8>>>;
 
-impl Store for Unlucky {
+/// A store that one rank reads through a function of the test's.
+struct OddReader(MemoryStore, fn(&MemoryStore, &str, Duration) -> Found);
+
+impl Store for OddReader {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         self.0.set(key, value)
     }
@@ -48,15 +50,20 @@ impl Store for Unlucky {
         self.0.set_if_absent(key, value)
     }
 
-    fn get(&self, key: &str, _: Duration) -> io::Result<Option<Vec<u8>>> {
-        let value = self.0.get(key, Duration::ZERO);
-        thread::sleep(SHORT / 4);
-        value
+    fn get(&self, key: &str, wait: Duration) -> Found {
+        self.1(&self.0, key, wait)
     }
 
     fn remove(&self, key: &str) -> io::Result<()> {
         self.0.remove(key)
     }
+}
+
+/// A wait has always just ended in vain, so that the rank reads everything late.
+fn read_late(store: &MemoryStore, key: &str, _: Duration) -> Found {
+    let value = store.get(key, Duration::ZERO);
+    thread::sleep(SHORT / 4);
+    value
 }
 
 #[test]
@@ -65,7 +72,7 @@ fn a_slow_reader_does_not_carry_its_request_into_the_next_exchange() {
     each_rank(2, |rank| {
         let job = match rank {
             Rank(0) => rendezvous(rank, 2).store(store.clone()),
-            _ => rendezvous(rank, 2).store(Unlucky(store.clone())),
+            _ => rendezvous(rank, 2).store(OddReader(store.clone(), read_late)),
         };
         let job = job.join(LONG).unwrap();
         let plan = Request::default().resolve(job.cluster()).unwrap();
@@ -161,27 +168,11 @@ fn a_store_of_the_first_release_is_refused_by_name() {
     failed(joined, Disagreement, "rank 3 (gpu7) runs an older meshplan");
 }
 
-/// A store in which one rank's release reads as another.
-struct OtherRelease(MemoryStore);
-
-impl Store for OtherRelease {
-    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.0.set(key, value)
-    }
-
-    fn set_if_absent(&self, key: &str, value: &[u8]) -> io::Result<bool> {
-        self.0.set_if_absent(key, value)
-    }
-
-    fn get(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
-        let renamed =
-            |json| String::from_utf8(json).unwrap().replace("with protocol ", "with protocol 9");
-        Ok(self.0.get(key, wait)?.map(|json| renamed(json).into_bytes()))
-    }
-
-    fn remove(&self, key: &str) -> io::Result<()> {
-        self.0.remove(key)
-    }
+/// Reads every release as another.
+fn read_as_another_release(store: &MemoryStore, key: &str, wait: Duration) -> Found {
+    let renamed =
+        |json| String::from_utf8(json).unwrap().replace("with protocol ", "with protocol 9");
+    Ok(store.get(key, wait)?.map(|json| renamed(json).into_bytes()))
 }
 
 #[test]
@@ -189,7 +180,9 @@ fn ranks_of_two_releases_refuse_each_other() {
     let store = MemoryStore::new();
     let outcomes = each_rank(2, |rank| match rank {
         Rank(0) => rendezvous(rank, 2).store(store.clone()).join(LONG),
-        _ => rendezvous(rank, 2).store(OtherRelease(store.clone())).join(LONG),
+        _ => {
+            rendezvous(rank, 2).store(OddReader(store.clone(), read_as_another_release)).join(LONG)
+        }
     });
     for (outcome, other) in outcomes.into_iter().zip([1, 0]) {
         assert_eq!(
